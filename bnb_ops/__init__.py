@@ -1,0 +1,13 @@
+"""Fast 4-bit and 8-bit layers and optimizers for PyTorch, with bitsandbytes' formats and names."""
+
+from bnb_ops import _native as _native  # loads the operators, so it comes first
+from bnb_ops import functional, hf, nn, utils
+from bnb_ops.functional.four_bit import matmul_4bit
+
+__version__ = "0.1.0"
+
+# Hugging Face's libraries read these two.
+features = {"multi_backend"}
+supported_torch_devices = {"cpu", "cuda"}
+
+__all__ = ["features", "functional", "hf", "matmul_4bit", "nn", "supported_torch_devices", "utils"]

@@ -1,0 +1,58 @@
+"""The tables that codes index."""
+
+import torch
+
+from bnb_ops import _runtime
+
+
+def _pad_and_sort(values: torch.Tensor) -> torch.Tensor:
+    return torch.cat([values, values.new_zeros(256 - len(values))]).sort().values
+
+
+def create_dynamic_map(signed: bool = True, max_exponent_bits: int = 7, total_bits: int = 8) -> torch.Tensor:
+    """256 ascending values: each decade below 1 is cut into half as many equal parts as the one above it."""
+    if not 0 < max_exponent_bits < total_bits <= 8:
+        raise ValueError(f"need 0 < max_exponent_bits < total_bits <= 8, not {max_exponent_bits} and {total_bits}")
+
+    def centres(parts: int, decade: int) -> torch.Tensor:
+        # Checkpoints hold exactly these float32 roundings.
+        edges = torch.linspace(0.1, 1, parts + 1, dtype=torch.float32, device="cpu")
+        return (edges[:-1] + edges[1:]) / 2 * 10.0**decade
+
+    fewest = 2 ** (total_bits - 1 - max_exponent_bits)
+    decades = [
+        centres((fewest if signed else 2 * fewest) << i, i + 1 - max_exponent_bits) for i in range(max_exponent_bits)
+    ]
+    spare = fewest - 1
+    values = torch.cat([*decades, centres(spare, 0)])
+    if signed:
+        values = torch.cat([values, -values])
+    return _pad_and_sort(torch.cat([values, values.new_tensor([0, 1])]))
+
+
+with torch.inference_mode(False):
+    _TABLES = {
+        "signed": create_dynamic_map(signed=True),
+        "unsigned": create_dynamic_map(signed=False),
+        "nf4": torch.tensor(_runtime.nf4_values, dtype=torch.float32, device="cpu"),
+        # Adding zero turns code 8's -0 into the +0 that checkpoints carry.
+        "fp4": torch.tensor(_runtime.fp4_values, dtype=torch.float32, device="cpu") + 0,
+    }
+_on_device: dict[tuple[str, torch.device], torch.Tensor] = {}
+
+
+def table(name: str, device: torch.device) -> torch.Tensor:
+    """A shared copy, which must not be written to. It crosses to a device once, since that copy syncs."""
+    if torch.compiler.is_compiling():
+        return _TABLES[name].to(device)
+    if (name, device) not in _on_device:
+        with torch.inference_mode(False):
+            _on_device[name, device] = _TABLES[name].to(device)
+    return _on_device[name, device]
+
+
+def get_4bit_type(typename: str, device: torch.device | str | None = None, blocksize: int = 64) -> torch.Tensor:
+    """The 16 values of "nf4" or "fp4", by code. They are the same for every block size."""
+    if typename not in ("nf4", "fp4"):
+        raise ValueError(f"typename must be 'nf4' or 'fp4', not {typename!r}")
+    return _TABLES[typename].to(device, copy=True)

@@ -1,0 +1,29 @@
+"""transformers' own bitsandbytes quantizers, with their traps cured."""
+
+from typing import Any
+
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
+
+from bnb_ops.hf import internals
+
+
+class _Cures(HfQuantizer):
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+    @staticmethod
+    def get_modules_to_not_convert(model: Any, *args: Any, **kwargs: Any) -> list[str]:
+        # A user's list replaces the default one, but a tied head shares a dense embedding whatever it says.
+        tied = model.all_tied_weights_keys
+        always = {name.removesuffix(".weight") for name in (*tied, *tied.values())}
+        return sorted(always.union(HfQuantizer.get_modules_to_not_convert(model, *args, **kwargs)))
+
+    def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
+        internals.forget_deserializers(model)
+        return super().postprocess_model(model, **kwargs)
+
+
+class Quantizer4bit(_Cures, Bnb4BitHfQuantizer):
+    pass

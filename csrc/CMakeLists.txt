@@ -1,0 +1,51 @@
+# The native build. Each part is optional, so that a release can build it once and share it:
+#   BNB_KERNELS   cpu, cuda or "cpu;cuda"      kernel libraries, which need neither torch nor Python
+#   BNB_TORCH_ROOT and BNB_TORCH_VERSION       the operator library for that torch folder and minor version
+#   pybind11_DIR                               the module that reports on the build
+cmake_minimum_required(VERSION 3.25)
+project(bnb_ops LANGUAGES CXX)
+
+set(BNB_KERNELS "cpu" CACHE STRING "Kernel libraries to build")
+set(BNB_CUDA_ARCHITECTURES "" CACHE STRING "As in TORCH_CUDA_ARCH_LIST; empty for all")
+option(BNB_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_SKIP_RPATH ON) # torch is loaded first, from wherever the user has it
+set(CMAKE_SHARED_MODULE_PREFIX "")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+include_directories(${PROJECT_SOURCE_DIR})
+if(NOT MSVC)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${BNB_WERROR}>:-Werror>>")
+endif()
+
+if("cpu" IN_LIST BNB_KERNELS)
+  add_subdirectory(cpu)
+endif()
+
+set(built_architectures "")
+if("cuda" IN_LIST BNB_KERNELS)
+  add_subdirectory(cuda)
+endif()
+
+if(BNB_TORCH_ROOT)
+  add_subdirectory(ops)
+endif()
+
+if(pybind11_DIR)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_runtime NO_EXTRAS module.cpp)
+  target_compile_definitions(_runtime PRIVATE BNB_CUDA_ARCHITECTURES="${built_architectures}")
+  install(TARGETS _runtime LIBRARY DESTINATION .)
+  # With these, the package can compile its operators for a torch that it was not built with.
+  install(DIRECTORY format ops DESTINATION lib/source)
+  install(FILES CMakeLists.txt backend.h DESTINATION lib/source)
+endif()

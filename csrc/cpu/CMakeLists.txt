@@ -1,0 +1,30 @@
+add_library(kernels_cpu MODULE backend.cpp detect.cpp level_scalar.cpp)
+if(NOT MSVC)
+  # The stored formats fix where products are rounded.
+  target_compile_options(kernels_cpu PRIVATE -ffp-contract=off)
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC 12 reports the deliberately undefined vectors in its own AVX-512 headers.
+  target_compile_options(kernels_cpu PRIVATE -Wno-uninitialized -Wno-maybe-uninitialized)
+  # GCC 12.2 vectorizes the scalar binary search wrongly.
+  set_source_files_properties(level_scalar.cpp PROPERTIES COMPILE_OPTIONS -fno-tree-loop-vectorize)
+endif()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  if(MSVC)
+    set(avx2 /arch:AVX2)
+    set(avx512 /arch:AVX512)
+    set(avx512bf16 ${avx512})
+  else()
+    set(avx2 -mavx2 -mfma -mf16c)
+    set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+    set(avx512bf16 ${avx512} -mavx512bf16)
+  endif()
+  foreach(level avx2 avx512 avx512bf16)
+    target_sources(kernels_cpu PRIVATE level_${level}.cpp)
+    set_source_files_properties(level_${level}.cpp PROPERTIES COMPILE_OPTIONS "${${level}}")
+  endforeach()
+  target_compile_definitions(kernels_cpu PRIVATE BNB_X86)
+endif()
+
+install(TARGETS kernels_cpu LIBRARY DESTINATION lib)

@@ -1,0 +1,52 @@
+// The CPU backend: picks the instruction set, and each product's route.
+#include <atomic>
+
+#include "cpu/detect.h"
+#include "cpu/kernels.h"
+
+namespace bnb::cpu {
+namespace {
+
+#ifdef BNB_X86
+constexpr const char* kLevelNames = "scalar avx2 avx512 avx512bf16";
+constexpr const Kernels* kKernels[] = {&scalar_kernels, &avx2_kernels, &avx512_kernels, &avx512bf16_kernels};
+#else
+constexpr const char* kLevelNames = "scalar";
+constexpr const Kernels* kKernels[] = {&scalar_kernels};
+#endif
+
+std::atomic<int> active_level{detect_level()};
+
+template <auto kKernel, class... Arguments>
+void run(Context& context, Arguments... arguments) {
+  (kKernels[active_level]->*kKernel)(context, arguments...);
+}
+
+Route route_4bit(Context& /*context*/, const Product4& args) {
+  const int level = active_level;
+  // Without a dot product for them, torch's 16-bit GEMMs are far slower than its fp32 one.
+  const bool native = args.dtype == DType::bf16 && level == kAvx512Bf16;
+  // One lane's running sum is too long for fp32 accuracy.
+  const int64_t fused_rows = level != kScalar ? kMaxFusedRows : args.dtype != DType::f32 ? 4 : 0;
+  return {.fused = !args.transposed && args.k % 32 == 0 && args.m <= fused_rows,
+          .panel_dtype = native ? DType::bf16 : DType::f32,
+          .panel_bytes = 8 << 20};
+}
+
+constexpr Backend kBackend{
+    .version = kBackendVersion,
+    .levels = kLevelNames,
+    .cap = [](int level) { active_level = static_cast<int>(lesser(level, detect_level())); },
+    .level = [](int /*device*/) { return active_level.load(); },
+    .quantize_4bit = run<&Kernels::quantize_4bit>,
+    .quantize_8bit = run<&Kernels::quantize_8bit>,
+    .dequantize_4bit = run<&Kernels::dequantize_4bit>,
+    .dequantize_8bit = run<&Kernels::dequantize_8bit>,
+    .route_4bit = route_4bit,
+    .product_4bit = run<&Kernels::product_4bit>,
+};
+
+}  // namespace
+}  // namespace bnb::cpu
+
+const bnb::Backend* bnb_backend() { return &bnb::cpu::kBackend; }

@@ -1,0 +1,51 @@
+// Helpers for the kernel templates. Everything that a level_*.cpp file includes has internal linkage and uses
+// no library template: the linker must not hand code for one instruction set to another.
+#pragma once
+
+#include <string.h>
+
+#include "backend.h"
+
+#ifdef _MSC_VER
+#define BNB_INLINE __forceinline
+#define BNB_UNROLL
+#else
+#define BNB_INLINE inline __attribute__((always_inline))
+#define BNB_UNROLL _Pragma("GCC unroll 32")
+#endif
+
+namespace bnb::cpu {
+namespace {
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
+// Below this many elements a second thread costs more than it saves.
+constexpr int64_t kElementsPerTask = 1 << 15;
+
+template <class Body>
+void parallel_for(Context& context, int64_t count, int64_t grain, const Body& body) {
+  context.parallel_for(
+      count, greater(grain, 1),
+      [](const void* closure, int64_t begin, int64_t end) { (*static_cast<const Body*>(closure))(begin, end); }, &body);
+}
+
+// Calls `body` with a value of the element type.
+template <class Body>
+void with_dtype(DType dtype, const Body& body) {
+  switch (dtype) {
+    case DType::f32:
+      return body(float{});
+    case DType::f16:
+      return body(Half{});
+    case DType::bf16:
+      return body(BFloat16{});
+  }
+}
+
+}  // namespace
+}  // namespace bnb::cpu

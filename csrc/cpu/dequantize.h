@@ -1,0 +1,75 @@
+// 4-bit and 8-bit codes to floats.
+#pragma once
+
+#include "cpu/simd_scalar.h"
+
+namespace bnb::cpu {
+namespace {
+
+// Elements [first, end) of the flat weight.
+template <class V, class T>
+void decode_span(const Weight4& weight, int64_t first, int64_t end, T* output) {
+  const ScaleView scales = view_of(weight.scales);
+  const auto* packed = static_cast<const uint8_t*>(weight.packed.data);
+  const float* values = weight.codebook->values;
+  for (int64_t i = first; i < end;) {
+    const int64_t block = i >> scales.block_shift;
+    const int64_t stop = lesser(end, (block + 1) << scales.block_shift);
+    const float scale = block_scale(scales, block);
+    const auto decode_one = [&] {
+      Scalar::store(output + (i - first), values[code_in_byte(packed[i / 2], i)] * scale);
+    };
+    if ((i & 1) != 0) {
+      decode_one();
+      ++i;
+    }
+    const auto table = V::scaled(values, scale);
+    for (; i + 2 * V::kLanes <= stop; i += 2 * V::kLanes) V::decode(packed + (i >> 1), table, output + (i - first));
+    for (; i < stop; ++i) decode_one();
+  }
+}
+
+template <class V>
+void dequantize_4bit(Context& context, const Dequantize4& args) {
+  // Rows are cut into pieces, so that one long row spreads over the threads as well as many short ones.
+  const int64_t piece = lesser(args.columns, kElementsPerTask);
+  const int64_t pieces = ceil_div(args.columns, piece);
+  with_dtype(args.dtype, [&](auto type) {
+    auto* output = static_cast<decltype(type)*>(args.output.data);
+    parallel_for(context, args.rows * pieces, kElementsPerTask / piece, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t row = task / pieces;
+        const int64_t column = task % pieces * piece;
+        const int64_t first = args.first + row * args.pitch + column;
+        decode_span<V>(args.weight, first, first + lesser(piece, args.columns - column),
+                       output + row * args.columns + column);
+      }
+    });
+  });
+}
+
+template <class V>
+void dequantize_8bit(Context& context, const Dequantize8& args) {
+  const ScaleView scales = view_of(args.scales);
+  const int64_t blocksize = int64_t{1} << scales.block_shift;
+  const auto* codes = static_cast<const uint8_t*>(args.codes.data);
+  const auto* map = static_cast<const float*>(args.map.data);
+  with_dtype(args.dtype, [&](auto type) {
+    auto* output = static_cast<decltype(type)*>(args.output.data);
+    parallel_for(
+        context, ceil_div(args.count, blocksize), kElementsPerTask / blocksize, [&](int64_t begin, int64_t end) {
+          for (int64_t block = begin; block < end; ++block) {
+            const float scale = block_scale(scales, block);
+            const int64_t stop = lesser(args.count, (block + 1) * blocksize);
+            int64_t i = block * blocksize;
+            for (; i + V::kLanes <= stop; i += V::kLanes) {
+              V::store(output + i, V::mul(V::template lookup<256>(map, V::load_bytes(codes + i)), V::splat(scale)));
+            }
+            for (; i < stop; ++i) Scalar::store(output + i, map[codes[i]] * scale);
+          }
+        });
+  });
+}
+
+}  // namespace
+}  // namespace bnb::cpu

@@ -1,0 +1,10 @@
+// What this processor and its operating system can run.
+#pragma once
+
+namespace bnb::cpu {
+
+enum Level : int { kScalar, kAvx2, kAvx512, kAvx512Bf16 };
+
+Level detect_level();
+
+}  // namespace bnb::cpu

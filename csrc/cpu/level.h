@@ -1,0 +1,18 @@
+// Compiles every kernel for one vector type.
+#pragma once
+
+#include "cpu/dequantize.h"
+#include "cpu/kernels.h"
+#include "cpu/product_4bit.h"
+#include "cpu/quantize.h"
+
+namespace bnb::cpu {
+namespace {
+
+template <class V>
+constexpr Kernels kernels_for() {
+  return {quantize_4bit<V>, quantize_8bit<V>, dequantize_4bit<V>, dequantize_8bit<V>, product_4bit<V>};
+}
+
+}  // namespace
+}  // namespace bnb::cpu

@@ -1,0 +1,46 @@
+// AVX-512 with the bf16 dot product, which does twice the work of an fp32 multiply-add.
+#include "cpu/level.h"
+#include "cpu/simd_avx512.h"
+
+namespace bnb::cpu {
+namespace {
+
+struct BFloat16Dot {
+  using V = Avx512;
+  using Element = BFloat16;
+  using Operand = __m512i;
+  static constexpr int kWidth = 32;
+  static constexpr int kStep = 64;
+
+  // The table stands twice, so the fifth bit that a word permute reads does not matter.
+  static BNB_INLINE Operand table(const float* values, float scale) {
+    const __m512 scaled = V::scaled(values, scale).values;
+    return __builtin_bit_cast(Operand, _mm512_cvtne2ps_pbh(scaled, scaled));
+  }
+  static BNB_INLINE Operand even(const uint8_t* from, Operand table) {
+    return _mm512_permutexvar_epi16(_mm512_srli_epi16(_mm512_cvtepu8_epi16(V::load256(from)), 4), table);
+  }
+  static BNB_INLINE Operand odd(const uint8_t* from, Operand table) {
+    return _mm512_permutexvar_epi16(_mm512_cvtepu8_epi16(V::load256(from)), table);
+  }
+  static BNB_INLINE Operand load(const Element* from) { return _mm512_load_si512(from); }
+  static BNB_INLINE __m512 accumulate(__m512 sums, Operand a, Operand b) {
+    return _mm512_dpbf16_ps(sums, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
+  }
+  static BNB_INLINE Element element(const Element* from) { return *from; }
+};
+
+void product_4bit_with_dot(Context& context, const Product4& args) {
+  if (args.dtype != DType::bf16 || !scale_covers_64(args)) return avx512_kernels.product_4bit(context, args);
+  FusedProduct<BFloat16Dot, BFloat16>(context, args).run(context);
+}
+
+}  // namespace
+
+constinit const Kernels avx512bf16_kernels = [] {
+  Kernels kernels = kernels_for<Avx512>();
+  kernels.product_4bit = product_4bit_with_dot;
+  return kernels;
+}();
+
+}  // namespace bnb::cpu

@@ -1,0 +1,205 @@
+// The fused 4-bit product for few rows. A vector of bytes decodes to its even and its odd weights, so the
+// activations are rearranged to match and the weight is read as it is stored.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd_scalar.h"
+
+namespace bnb::cpu {
+namespace {
+
+// How a vector of weights is decoded and multiplied. `kStep` weights always share a scale.
+template <class Vector, int kWeightsPerStep>
+struct FloatDot {
+  using V = Vector;
+  using Element = float;
+  using Operand = typename V::Floats;
+  static constexpr int kWidth = V::kLanes;
+  static constexpr int kStep = kWeightsPerStep;
+
+  static BNB_INLINE auto table(const float* values, float scale) { return V::scaled(values, scale); }
+  static BNB_INLINE Operand even(const uint8_t* from, const typename V::Table& table) {
+    return V::pick(table, V::high_nibbles(V::load_bytes(from)));
+  }
+  static BNB_INLINE Operand odd(const uint8_t* from, const typename V::Table& table) {
+    return V::pick(table, V::load_bytes(from));
+  }
+  static BNB_INLINE Operand load(const Element* from) { return V::load(from); }
+  static BNB_INLINE Operand accumulate(Operand sums, Operand a, Operand b) { return V::mul_add(a, b, sums); }
+  template <class T>
+  static BNB_INLINE Element element(const T* from) {
+    return Scalar::load(from);
+  }
+};
+
+template <class V>
+void decode_scales(const ScaleView& scales, int64_t first, int64_t count, float* to) {
+  if (scales.nested_map == nullptr) {
+    memcpy(to, static_cast<const float*>(scales.absmax) + first, count * sizeof(float));
+    return;
+  }
+  const auto* codes = static_cast<const uint8_t*>(scales.absmax);
+  for (int64_t block = first; block < first + count;) {
+    const int64_t group = block >> scales.nested_shift;
+    const int64_t stop = lesser(first + count, (group + 1) << scales.nested_shift);
+    const auto factor = V::splat(scales.nested_absmax[group]);
+    const auto offset = V::splat(*scales.offset);
+    for (; block + V::kLanes <= stop; block += V::kLanes) {
+      const auto values = V::template lookup<256>(scales.nested_map, V::load_bytes(codes + block));
+      V::store(to + (block - first), V::add(V::mul(values, factor), offset));
+    }
+    for (; block < stop; ++block) to[block - first] = block_scale(scales, block);
+  }
+}
+
+template <class Dot, class T>
+class FusedProduct {
+  using V = typename Dot::V;
+  using Element = typename Dot::Element;
+
+  // A register tile is kTileFeatures weight rows by up to kTileRows activation rows.
+  static constexpr int kTileFeatures = V::kRegisters == 32 ? 4 : 2;
+  static constexpr int kTileRows = 4;
+  // A group of weight rows passes over a slab of activations while that slab is in L1.
+  static constexpr int kGroup = 16;
+  static constexpr int64_t kSlabBytes = 32 << 10;
+  static constexpr int64_t kMaxDepth = 8192;
+
+  struct Slab {
+    const uint8_t* packed[kGroup];
+    float scales[kGroup][kMaxDepth / Dot::kStep];  // one for each step
+    int64_t first;
+    int64_t depth;
+  };
+  using Sums = float[kMaxFusedRows][kGroup];
+
+ public:
+  FusedProduct(Context& context, const Product4& args)
+      : args_(args),
+        scales_(view_of(args.weight.scales)),
+        activations_(static_cast<Element*>(context.allocate(context, args.m * args.k * sizeof(Element)).data)) {
+    const int64_t deepest = lesser(kMaxDepth, kSlabBytes / (lesser(args.m, kTileRows) * int64_t{sizeof(Element)}));
+    depth_ = ceil_div(ceil_div(args.k, ceil_div(args.k, deepest)), Dot::kStep) * Dot::kStep;
+  }
+
+  void run(Context& context) const {
+    parallel_for(context, ceil_div(args_.m, kTileRows), kElementsPerTask / (kTileRows * args_.k),
+                 [&](int64_t begin, int64_t end) {
+                   for (int64_t tile = begin; tile < end; ++tile) arrange(tile * kTileRows);
+                 });
+    parallel_for(context, ceil_div(args_.n, kGroup), 4 * kElementsPerTask / (kGroup * args_.k * args_.m),
+                 [&](int64_t begin, int64_t end) {
+                   for (int64_t group = begin; group < end; ++group) multiply_group(group * kGroup);
+                 });
+  }
+
+ private:
+  // Lays a tile's activations out in the order that multiply_tile reads them.
+  void arrange(int64_t first_row) const {
+    const int64_t rows = lesser(kTileRows, args_.m - first_row);
+    const T* input = static_cast<const T*>(args_.input.data) + first_row * args_.k;
+    Element* to = activations_ + first_row * args_.k;
+    for (int64_t k = 0; k < args_.k; k += 2 * Dot::kWidth) {
+      for (int64_t row = 0; row < rows; ++row) {
+        const T* from = input + row * args_.k + k;
+        for (int64_t i = 0; i < Dot::kWidth; ++i) {
+          to[row * Dot::kWidth + i] = Dot::element(from + 2 * i);
+          to[(rows + row) * Dot::kWidth + i] = Dot::element(from + 2 * i + 1);
+        }
+      }
+      to += 2 * rows * Dot::kWidth;
+    }
+  }
+
+  void load_slab(Slab& slab, int64_t first_feature) const {
+    const int64_t steps = slab.depth / Dot::kStep;
+    for (int i = 0; i < kGroup; ++i) {
+      // Past the last row, the last one is computed again and dropped.
+      const int64_t element = lesser(first_feature + i, args_.n - 1) * args_.k + slab.first;
+      slab.packed[i] = static_cast<const uint8_t*>(args_.weight.packed.data) + element / 2;
+      const int64_t block = element >> scales_.block_shift;
+      const int64_t blocks = ((element + slab.depth - 1) >> scales_.block_shift) - block + 1;
+      float* scales = slab.scales[i];
+      decode_scales<V>(scales_, block, blocks, scales);
+      if (blocks == steps && 1 << scales_.block_shift == Dot::kStep) continue;
+      for (int64_t step = steps - 1; step > 0; --step) {
+        scales[step] = scales[((element + step * Dot::kStep) >> scales_.block_shift) - block];
+      }
+    }
+  }
+
+  void multiply_group(int64_t first_feature) const {
+    Sums sums;
+    memset(sums, 0, args_.m * sizeof(sums[0]));
+    Slab slab;
+    for (slab.first = 0; slab.first < args_.k; slab.first += depth_) {
+      slab.depth = lesser(depth_, args_.k - slab.first);
+      load_slab(slab, first_feature);
+      for (int64_t row = 0; row < args_.m; row += kTileRows) multiply_rows<kTileRows>(slab, row, sums);
+    }
+    const T* bias = static_cast<const T*>(args_.bias.data);
+    for (int64_t row = 0; row < args_.m; ++row) {
+      for (int64_t n = first_feature; n < lesser(first_feature + kGroup, args_.n); ++n) {
+        const float sum = sums[row][n - first_feature] + (bias != nullptr ? Scalar::load(bias + n) : 0.0F);
+        Scalar::store(static_cast<T*>(args_.output.data) + row * args_.n + n, sum);
+      }
+    }
+  }
+
+  template <int kRows>
+  void multiply_rows(const Slab& slab, int64_t row, Sums& sums) const {
+    if constexpr (kRows > 1) {
+      if (args_.m - row < kRows) return multiply_rows<kRows - 1>(slab, row, sums);
+    }
+    for (int feature = 0; feature < kGroup; feature += kTileFeatures) multiply_tile<kRows>(slab, feature, row, sums);
+  }
+
+  template <int kRows>
+  BNB_INLINE void multiply_tile(const Slab& slab, int feature, int64_t row, Sums& sums) const {
+    const float* values = args_.weight.codebook->values;
+    const Element* x = activations_ + row * args_.k + slab.first * kRows;
+    const uint8_t* const* packed = slab.packed + feature;
+    const int64_t next_tile = kTileFeatures * args_.k / 2;
+    typename V::Floats tile[kTileFeatures][kRows];
+    BNB_UNROLL for (int i = 0; i < kTileFeatures * kRows; ++i) tile[i / kRows][i % kRows] = V::splat(0);
+
+    for (int64_t step = 0; step < slab.depth / Dot::kStep; ++step, x += Dot::kStep * kRows) {
+      BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) {
+        const uint8_t* bytes = packed[f] + step * (Dot::kStep / 2);
+        V::prefetch(bytes + next_tile);
+        const auto table = Dot::table(values, slab.scales[feature + f][step]);
+        BNB_UNROLL for (int part = 0; part < Dot::kStep / Dot::kWidth; ++part) {
+          const uint8_t* from = bytes + part / 2 * Dot::kWidth;
+          const auto weights = part % 2 == 0 ? Dot::even(from, table) : Dot::odd(from, table);
+          BNB_UNROLL for (int r = 0; r < kRows; ++r) {
+            tile[f][r] = Dot::accumulate(tile[f][r], weights, Dot::load(x + (part * kRows + r) * Dot::kWidth));
+          }
+        }
+      }
+    }
+    BNB_UNROLL for (int i = 0; i < kTileFeatures * kRows; ++i) {
+      sums[row + i % kRows][feature + i / kRows] += V::sum(tile[i / kRows][i % kRows]);
+    }
+  }
+
+  const Product4& args_;
+  ScaleView scales_;
+  Element* activations_;
+  int64_t depth_;
+};
+
+BNB_INLINE bool scale_covers_64(const Product4& args) {
+  return args.k % 64 == 0 && args.weight.scales.block_shift >= 6;
+}
+
+template <class V>
+void product_4bit(Context& context, const Product4& args) {
+  with_dtype(args.dtype, [&](auto type) {
+    using T = decltype(type);
+    if (scale_covers_64(args)) return FusedProduct<FloatDot<V, 64>, T>(context, args).run(context);
+    FusedProduct<FloatDot<V, 32>, T>(context, args).run(context);
+  });
+}
+
+}  // namespace
+}  // namespace bnb::cpu

@@ -1,0 +1,89 @@
+// Floats to 4-bit and 8-bit codes: a block's absmax, then a binary search in every lane.
+#pragma once
+
+#include "cpu/simd_scalar.h"
+#include "format/nearest.h"
+
+namespace bnb::cpu {
+namespace {
+
+template <class V, int kDepth>
+struct CutTree {
+  float nodes[(1 << kDepth) + 16] = {};  // padded, so that a whole vector loads at any level
+
+  template <class Cut>
+  explicit CutTree(const Cut& cut) {
+    for (int node = 1; node < 1 << kDepth; ++node) nodes[node] = cut(cut_at_node(node, kDepth));
+  }
+
+  template <int kLevel = 0>
+  BNB_INLINE typename V::Ints rank(typename V::Floats value, typename V::Ints path = V::zeros()) const {
+    if constexpr (kLevel == kDepth) {
+      return path;
+    } else {
+      const auto cut = V::template lookup<1 << kLevel>(nodes + (1 << kLevel), path);
+      return rank<kLevel + 1>(value, V::descend(path, value, cut));
+    }
+  }
+};
+
+// Calls `emit(first, count, ranks)` for runs of whole blocks. `ranks` is padded to 32 with the rank of zero.
+template <class V, class T, class Tree, class Emit>
+void rank_blocks(Context& context, const Quantize& args, const Tree& tree, const Emit& emit) {
+  constexpr int64_t run = int64_t{1} << kMaxBlockShift;
+  const int64_t blocksize = int64_t{1} << args.block_shift;
+  const float shift = args.offset.data != nullptr ? -*static_cast<const float*>(args.offset.data) : 0.0F;
+
+  parallel_for(context, ceil_div(args.count, run), kElementsPerTask / run, [&](int64_t begin, int64_t end) {
+    alignas(64) float values[run];
+    alignas(64) uint8_t ranks[run];
+    for (int64_t first = begin * run; first < end * run; first += run) {
+      const int64_t count = lesser(run, args.count - first);
+      const int64_t padded = ceil_div(count, blocksize) * blocksize;
+      const T* input = static_cast<const T*>(args.input.data) + first;
+      float* absmax = static_cast<float*>(args.absmax.data) + (first >> args.block_shift);
+
+      int64_t i = 0;
+      for (; i + V::kLanes <= count; i += V::kLanes) V::store(values + i, V::add(V::load(input + i), V::splat(shift)));
+      for (; i < padded; ++i) values[i] = i < count ? Scalar::load(input + i) + shift : 0.0F;
+
+      // Two passes, so that no block's search waits for its own reduction and division.
+      for (int64_t start = 0; start < padded; start += blocksize) {
+        auto magnitudes = V::zeros();
+        for (i = start; i < start + blocksize; i += V::kLanes)
+          magnitudes = V::max_magnitude(magnitudes, V::load(values + i));
+        absmax[start >> args.block_shift] = V::largest(magnitudes);
+      }
+      for (int64_t start = 0; start < padded; start += blocksize) {
+        const auto reciprocal = V::splat(block_reciprocal(absmax[start >> args.block_shift], args.exact_zeros));
+        for (i = start; i < start + blocksize; i += V::kLanes) {
+          V::store_bytes(ranks + i, tree.rank(V::mul(V::load(values + i), reciprocal)));
+        }
+      }
+      emit(first, count, ranks);
+    }
+  });
+}
+
+template <class V>
+void quantize_4bit(Context& context, const Quantize& args, const Codebook4& codebook) {
+  const CutTree<V, 4> tree([&](int i) { return codebook.cuts[i]; });
+  const auto emit = [&](int64_t first, int64_t count, const uint8_t* ranks) {
+    uint8_t packed[1 << (kMaxBlockShift - 1)];
+    for (int64_t i = 0; i < count; i += 32) V::pack32(ranks + i, codebook.code_of_rank, packed + i / 2);
+    memcpy(static_cast<uint8_t*>(args.codes.data) + first / 2, packed, ceil_div(count, 2));
+  };
+  with_dtype(args.dtype, [&](auto type) { rank_blocks<V, decltype(type)>(context, args, tree, emit); });
+}
+
+template <class V>
+void quantize_8bit(Context& context, const Quantize& args, Buffer map) {
+  const CutTree<V, 8> tree([&](int i) { return map_cut(static_cast<const float*>(map.data), i); });
+  const auto emit = [&](int64_t first, int64_t count, const uint8_t* ranks) {
+    memcpy(static_cast<uint8_t*>(args.codes.data) + first, ranks, count);
+  };
+  with_dtype(args.dtype, [&](auto type) { rank_blocks<V, decltype(type)>(context, args, tree, emit); });
+}
+
+}  // namespace
+}  // namespace bnb::cpu

@@ -1,0 +1,28 @@
+// The 128-bit steps that AVX2 and AVX-512 share.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/common.h"
+
+namespace bnb::cpu {
+namespace {
+
+struct X86 {
+  static BNB_INLINE __m128i load128(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
+  static BNB_INLINE __m256i load256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+  static BNB_INLINE void store128(void* to, __m128i value) { _mm_storeu_si128(static_cast<__m128i*>(to), value); }
+  static BNB_INLINE void store256(void* to, __m256i value) { _mm256_storeu_si256(static_cast<__m256i*>(to), value); }
+
+  static BNB_INLINE void pack32(const uint8_t* ranks, const uint8_t* code_of_rank, uint8_t* to) {
+    const auto pairs = [&](const uint8_t* sixteen) {
+      return _mm_maddubs_epi16(_mm_shuffle_epi8(load128(code_of_rank), load128(sixteen)), _mm_set1_epi16(0x0110));
+    };
+    store128(to, _mm_packus_epi16(pairs(ranks), pairs(ranks + 16)));
+  }
+
+  static BNB_INLINE void prefetch(const void* address) { _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1); }
+};
+
+}  // namespace
+}  // namespace bnb::cpu

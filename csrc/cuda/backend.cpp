@@ -1,0 +1,18 @@
+#include "cuda/kernels.h"
+
+const bnb::Backend* bnb_backend() {
+  using namespace bnb::cuda;
+  static constexpr bnb::Backend backend{
+      .version = bnb::kBackendVersion,
+      .levels = "sm75 sm80 sm90",
+      .cap = cap_level,
+      .level = [](int device) -> int { return use_gpu(device).level; },
+      .quantize_4bit = quantize_4bit,
+      .quantize_8bit = quantize_8bit,
+      .dequantize_4bit = dequantize_4bit,
+      .dequantize_8bit = dequantize_8bit,
+      .route_4bit = route_4bit,
+      .product_4bit = product_4bit,
+  };
+  return &backend;
+}

@@ -1,0 +1,224 @@
+// Decoding 4-bit weights straight into tensor-core operands, from the checkpoint's own layout.
+//
+// The weight is the A operand, so that few activation rows cost only a narrow tile. A byte becomes a pair of
+// 16-bit weights in three instructions: an address, a load from shared memory, and a product with the scale.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/vectors.cuh"
+
+namespace bnb::cuda {
+
+// Kernels walk the reduction in steps of this many weights: a cache line of each row.
+constexpr int kStep = 256;
+
+// What a kernel is compiled for. Deciding these at run time doubles the instructions of its inner loop.
+template <class Element_, bool kNested_, bool kHalved_>
+struct Format {
+  using Element = Element_;
+  static constexpr bool kNested = kNested_;
+  static constexpr bool kHalved = kHalved_;  // the two halves of 64 weights may differ in scale
+};
+
+template <class Body>
+void with_format(const Product4& args, const Body& body) {
+  const bool nested = args.weight.scales.nested_map.data != nullptr;
+  const bool halved = args.weight.scales.block_shift == 5 || args.k % 64 != 0;
+  with_16bit_dtype(args.dtype, [&]<class T>(T) {
+    if (nested) return halved ? body(Format<T, true, true>{}) : body(Format<T, true, false>{});
+    return halved ? body(Format<T, false, true>{}) : body(Format<T, false, false>{});
+  });
+}
+
+// A product whose k is a multiple of 32, so that each aligned group of 32 weights has one scale.
+template <class T>
+struct Operands {
+  const uint8_t* packed;
+  ScaleView scales;
+  const T* input;
+  const T* bias;
+  T* output;
+  int m;
+  int n;
+  int k;
+  uint32_t groups;  // in a row
+  int group_shift;  // from a group's index in the flat weight to its block's
+  T values[16];
+
+  explicit Operands(const Product4& args)
+      : packed(static_cast<const uint8_t*>(args.weight.packed.data)),
+        scales(view_of(args.weight.scales)),
+        input(static_cast<const T*>(args.input.data)),
+        bias(static_cast<const T*>(args.bias.data)),
+        output(static_cast<T*>(args.output.data)),
+        m(int(args.m)),
+        n(int(args.n)),
+        k(int(args.k)),
+        groups(k / 32),
+        group_shift(scales.block_shift - 5) {
+    for (int i = 0; i < 16; ++i) values[i] = T(args.weight.codebook->values[i]);
+  }
+
+  __device__ __forceinline__ float bias_at(int feature) const { return bias != nullptr ? float(bias[feature]) : 0.0F; }
+};
+
+struct alignas(16) DecodeTables {
+  uint32_t pairs[256][32];  // each byte's two values, once for every lane, so that no banks conflict
+  float nested_map[256];
+
+  template <int kThreads, class T>
+  __device__ __forceinline__ void fill_pairs(const Operands<T>& operands) {
+    static_assert(kThreads % 128 == 0);
+    const auto* bits = reinterpret_cast<const uint16_t*>(operands.values);
+    const uint32_t second = uint32_t{bits[threadIdx.x / 8 % 16]} << 16;
+    const int group = warp_index() / 4;
+#pragma unroll
+    for (int base = 0; base < 16; base += kThreads / 128) {
+      if (16 % (kThreads / 128) != 0 && base + group >= 16) break;
+      const uint32_t pair = bits[base + group] | second;
+      reinterpret_cast<uint4*>(pairs)[base * 128 + threadIdx.x] = {pair, pair, pair, pair};
+    }
+  }
+};
+
+// The map of nested scales, on its way to the tables.
+template <class F>
+class PendingMap {
+ public:
+  __device__ __forceinline__ explicit PendingMap(const ScaleView& scales) {
+    if (!F::kNested || threadIdx.x >= 128) return;
+    asm volatile("ld.global.f32 %0, [%2];\n ld.global.f32 %1, [%2 + 512];"
+                 : "=f"(low_), "=f"(high_)
+                 : "l"(scales.nested_map + threadIdx.x));
+  }
+
+  __device__ __forceinline__ void store(DecodeTables& tables) const {
+    if (!F::kNested || threadIdx.x >= 128) return;
+    tables.nested_map[threadIdx.x] = low_;
+    tables.nested_map[threadIdx.x + 128] = high_;
+  }
+
+ private:
+  float low_;
+  float high_;
+};
+
+template <class T>
+class PairDecoder {
+ public:
+  __device__ explicit PairDecoder(const DecodeTables& tables)
+      : column_(shared_address(&tables.pairs[0][threadIdx.x % 32])) {}
+
+  // A dot product with this picks one byte of a word and multiplies it by the table's pitch.
+  static __device__ __forceinline__ uint32_t selector(int byte) { return 128U << 8 * byte; }
+
+  __device__ __forceinline__ uint32_t operator()(uint32_t word, uint32_t selector, Pair<T> scale) const {
+    uint32_t pair;
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(pair) : "r"(__dp4a(word, selector, column_)));
+    return as_bits(__hmul2(as_pair<T>(pair), scale));
+  }
+
+ private:
+  uint32_t column_;
+};
+
+// A scale on its way from memory. It is loaded a step ahead of its use.
+template <class F>
+struct PendingScale {
+  uint32_t stored;
+  float nested_absmax;
+
+  __device__ __forceinline__ void load(const ScaleView& scales, uint32_t block) {
+    if constexpr (F::kNested) {
+      asm volatile("ld.global.L2::128B.u8 %0, [%1];"
+                   : "=r"(stored)
+                   : "l"(static_cast<const uint8_t*>(scales.absmax) + block));
+      asm volatile("ld.global.f32 %0, [%1];"
+                   : "=f"(nested_absmax)
+                   : "l"(scales.nested_absmax + (block >> kNestedShift4bit)));
+    } else {
+      asm volatile("ld.global.L2::128B.u32 %0, [%1];"
+                   : "=r"(stored)
+                   : "l"(static_cast<const float*>(scales.absmax) + block));
+    }
+  }
+
+  __device__ __forceinline__ float value(const DecodeTables& tables, float offset) const {
+    return F::kNested ? nested_scale(tables.nested_map[stored], nested_absmax, offset) : float_of(stored);
+  }
+};
+
+template <class F>
+__device__ __forceinline__ float offset_of(const ScaleView& scales) {
+  return F::kNested ? *scales.offset : 0.0F;
+}
+
+// The scales of one step of two rows. Each lane of a quad holds those of 64 weights, and lends them to the
+// rest.
+template <class F>
+struct StepScales {
+  uint32_t halves[F::kHalved ? 2 : 1];  // each a pair, of the two rows
+
+  __device__ __forceinline__ uint32_t of_half(int quarter, int half) const {
+    return __shfl_sync(kAllLanes, halves[F::kHalved ? half : 0], quarter, 4);
+  }
+
+  // Of the step's `group`th 32 weights, where lanes ask for different groups.
+  __device__ __forceinline__ uint32_t of_group(int group) const {
+    const uint32_t first = of_half(group / 2, 0);
+    const uint32_t second = F::kHalved ? of_half(group / 2, 1) : first;
+    return group % 2 == 0 ? first : second;
+  }
+};
+
+template <class F>
+struct PendingStepScales {
+  using T = typename F::Element;
+  static constexpr int kHalves = F::kHalved ? 2 : 1;
+  PendingScale<F> scales[kHalves][2];
+
+  // Past the end of a row its last scale repeats.
+  __device__ __forceinline__ void load(const Operands<T>& operands, const uint32_t (&rows)[2], int step) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const uint32_t group = min(step * (kStep / 32) + threadIdx.x % 4 * 2 + half, operands.groups - 1);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        scales[half][row].load(operands.scales, (rows[row] * operands.groups + group) >> operands.group_shift);
+      }
+    }
+  }
+
+  __device__ __forceinline__ StepScales<F> value(const DecodeTables& tables, float offset) const {
+    StepScales<F> result;
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      result.halves[half] = round_pair<T>(scales[half][0].value(tables, offset), scales[half][1].value(tables, offset));
+    }
+    return result;
+  }
+};
+
+// One row's scale, in both halves. The multiplier does this for free.
+template <class P>
+__device__ __forceinline__ P of_row(P scales, int row) {
+  return row == 0 ? P(scales.x, scales.x) : P(scales.y, scales.y);
+}
+
+// Starts the scales of some rows on their way to L2. For one thread.
+template <class F>
+__device__ __forceinline__ void prefetch_scales(const Operands<typename F::Element>& operands, uint32_t first_row,
+                                                uint32_t rows) {
+  const ScaleView& scales = operands.scales;
+  const uint32_t first = first_row * operands.groups >> operands.group_shift;
+  const uint32_t count = min(rows, operands.n - first_row) * operands.groups >> operands.group_shift;
+  constexpr uint32_t kSize = F::kNested ? 1 : 4;
+  prefetch_to_l2(static_cast<const uint8_t*>(scales.absmax) + uint64_t{first} * kSize, count * kSize);
+  if constexpr (F::kNested) {
+    prefetch_to_l2(scales.nested_absmax + (first >> kNestedShift4bit), (count >> kNestedShift4bit) * 4);
+    prefetch_to_l2(scales.nested_map, 1024);
+    prefetch_to_l2(scales.offset, 4);
+  }
+}
+
+}  // namespace bnb::cuda

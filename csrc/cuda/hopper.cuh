@@ -1,0 +1,158 @@
+// Hopper's asynchronous instructions: the tensor copy engine, its barriers, and wgmma.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/launch.cuh"
+#include "cuda/vectors.cuh"
+
+namespace bnb::cuda {
+
+// A row-major matrix, copied in boxes whose rows are `box_bytes` long and swizzled. Outside it, zeros are
+// read.
+CUtensorMap describe_matrix(const void* data, int64_t rows, int64_t row_bytes, int box_rows, int box_bytes);
+
+// Where the copy engine puts byte `offset` of a box.
+template <int kBoxBytes>
+__device__ __forceinline__ uint32_t swizzle(uint32_t offset) {
+  return offset ^ (offset >> 3 & (kBoxBytes - 16));
+}
+
+class Barrier {
+ public:
+  __device__ __forceinline__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  __device__ __forceinline__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  __device__ __forceinline__ void wait(uint32_t parity) {
+    asm volatile(
+        "{\n .reg .pred done;\n retry:\n mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        " @!done bra retry;\n}" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// A position in a ring of stages.
+template <int kStages>
+struct Ring {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  __device__ __forceinline__ void advance() {
+    if (++stage < kStages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+};
+
+// Lets the copy engine see what this thread wrote to shared memory, barriers included.
+__device__ __forceinline__ void publish_to_async_units() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ __forceinline__ void prefetch_description(const CUtensorMap& matrix) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&matrix));
+}
+
+__device__ __forceinline__ void copy_box(void* to, const CUtensorMap& matrix, int row, int byte, Barrier& arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
+      "[%4];" ::"r"(shared_address(to)),
+      "l"(&matrix), "r"(byte), "r"(row), "r"(shared_address(&arrived))
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& matrix, int row, int byte) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&matrix), "r"(byte), "r"(row));
+}
+
+// A barrier of kThreads, of which those that only signal do not wait.
+template <int kThreads>
+__device__ __forceinline__ void signal_ready() {
+  asm volatile("bar.arrive 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+__device__ __forceinline__ void wait_until_ready() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Describes the B operand: rows of 128 bytes along k, as copy_box swizzled them.
+__device__ __forceinline__ uint64_t operand_at(uint32_t shared) {
+  constexpr uint64_t swizzle_128 = uint64_t{1} << 62;
+  constexpr uint64_t eight_rows_apart = uint64_t{1024 / 16} << 32;
+  return swizzle_128 | eight_rows_apart | 1 << 16 | (shared & 0x3ffff) / 16;
+}
+
+__device__ __forceinline__ void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kStillRunning>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
+}
+
+// Keeps the compiler from moving a register's uses across the asynchronous instructions around this.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&registers)[kCount]) {
+#pragma unroll
+  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+}
+
+// clang-format off
+#define BNB_D4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
+#define BNB_D8(i) BNB_D4(i), BNB_D4((i) + 4)
+#define BNB_D16(i) BNB_D8(i), BNB_D8((i) + 8)
+#define BNB_D32(i) BNB_D16(i), BNB_D16((i) + 16)
+#define BNB_D64(i) BNB_D32(i), BNB_D32((i) + 32)
+#define BNB_D128(i) BNB_D64(i), BNB_D64((i) + 64)
+#define BNB_TENS(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
+#define BNB_TO9 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
+#define BNB_TO29 BNB_TO9 BNB_TENS(1) BNB_TENS(2)
+#define BNB_TO59 BNB_TO29 BNB_TENS(3) BNB_TENS(4) BNB_TENS(5)
+#define BNB_TO119 BNB_TO59 BNB_TENS(6) BNB_TENS(7) BNB_TENS(8) BNB_TENS(9) BNB_TENS(10) BNB_TENS(11)
+#define BNB_WGMMA_OF(type, n, operands, ...)                                                           \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" operands ", 1, 1, 1, 0;" \
+               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define BNB_WGMMA(n, operands, ...)                                                                    \
+  if constexpr (kRows == n && std::is_same_v<T, half>) BNB_WGMMA_OF("f16", n, operands, __VA_ARGS__);  \
+  if constexpr (kRows == n && !std::is_same_v<T, half>) BNB_WGMMA_OF("bf16", n, operands, __VA_ARGS__)
+
+// d[64, kRows] += a[64, 16] @ b[kRows, 16].T. Other widths are sums of powers of two.
+template <class T, int kRows>
+__device__ __forceinline__ void wgmma(float* d, const uint32_t (&a)[4], uint64_t b) {
+  BNB_WGMMA(8, "%0,%1,%2,%3}, {%4,%5,%6,%7}, %8", BNB_D4(0));
+  BNB_WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", BNB_D8(0));
+  BNB_WGMMA(32, BNB_TO9 ",%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20", BNB_D16(0));
+  BNB_WGMMA(64, BNB_TO29 ",%30,%31}, {%32,%33,%34,%35}, %36", BNB_D32(0));
+  BNB_WGMMA(128, BNB_TO59 ",%60,%61,%62,%63}, {%64,%65,%66,%67}, %68", BNB_D64(0));
+  BNB_WGMMA(256, BNB_TO119 ",%120,%121,%122,%123,%124,%125,%126,%127}, {%128,%129,%130,%131}, %132", BNB_D128(0));
+  if constexpr (constexpr int lowest = kRows & -kRows; lowest != kRows) {
+    constexpr int rest = kRows - lowest;
+    wgmma<T, rest>(d, a, b);
+    wgmma<T, lowest>(d + rest / 2, a, b + rest * 128 / 16);
+  }
+}
+// clang-format on
+
+}  // namespace bnb::cuda

@@ -1,0 +1,46 @@
+// Which kernel serves a 4-bit product.
+#include "cuda/product_4bit.h"
+
+#include "cuda/kernels.h"
+
+namespace bnb::cuda {
+namespace {
+
+enum class Family { kPanels, kFp32, kMma, kWgmma };
+
+bool has_tensor_cores(const Gpu& gpu, DType dtype) {
+  return dtype == DType::f16 || (dtype == DType::bf16 && gpu.level > kSm75);
+}
+
+Family choose(const Gpu& gpu, const Product4& args) {
+  const bool addressable = args.n * args.k < int64_t{1} << 36 && greater(args.n, args.k) < 1 << 28;
+  if (args.transposed || !addressable || reinterpret_cast<uintptr_t>(args.weight.packed.data) % 16 != 0)
+    return Family::kPanels;
+  if (!has_tensor_cores(gpu, args.dtype) || args.k % 32 != 0) {
+    return args.k % 8 == 0 && args.m <= 32 ? Family::kFp32 : Family::kPanels;
+  }
+  if (gpu.hopper && args.n % 8 == 0 && args.m > 8) return args.m <= 1024 ? Family::kWgmma : Family::kPanels;
+  return args.m <= 128 ? Family::kMma : Family::kPanels;
+}
+
+}  // namespace
+
+Route route_4bit(Context& context, const Product4& args) {
+  const Gpu gpu = use_gpu(context.device);
+  return {.fused = choose(gpu, args) != Family::kPanels,
+          .panel_dtype = has_tensor_cores(gpu, args.dtype) ? args.dtype : DType::f32,
+          // Few rows are what generation has, and it should not need room for a dense weight.
+          .panel_bytes = args.m <= 128 ? 16 << 20 : 512 << 20};
+}
+
+void product_4bit(Context& context, const Product4& args) {
+  const Gpu gpu = use_gpu(context.device);
+  const Family family = choose(gpu, args);
+#ifdef BNB_HOPPER
+  if (family == Family::kWgmma) return product_4bit_wgmma(context, gpu, args);
+#endif
+  if (family == Family::kFp32) return product_4bit_fp32(context, args);
+  product_4bit_mma(context, gpu, args);
+}
+
+}  // namespace bnb::cuda

@@ -1,0 +1,274 @@
+// The fused 4-bit product on mma.sync, for every GPU generation.
+//
+// A thread block owns a band of weight rows, cut into items of 16 rows by one step. A warp keeps one step of
+// the activations in registers while it passes down the band, and weights go from global memory to registers.
+// A sum does not care about the order of k, so a lane loads consecutive weights and the activations that meet
+// them, and neither is rearranged.
+#pragma once
+
+#include "cuda/decode_4bit.cuh"
+
+namespace bnb::cuda {
+
+template <int kRowTiles_, int kWarps_>
+struct MmaTile {
+  static constexpr int kRowTiles = kRowTiles_;  // of 8 activation rows
+  static constexpr int kWarps = kWarps_;
+  static constexpr int kRows = 8 * kRowTiles;
+  static constexpr int kThreads = 32 * kWarps;
+};
+
+template <class T>
+__device__ __forceinline__ void mma_16x8x16(float4& d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define BNB_SUMS "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)
+#if __CUDA_ARCH__ >= 800
+#define BNB_MMA(type)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : BNB_SUMS                                                             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, half>) {
+    BNB_MMA("f16");
+  } else {
+    BNB_MMA("bf16");
+  }
+#undef BNB_MMA
+#else
+  if constexpr (std::is_same_v<T, half>) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, "
+          "%3};"
+          : BNB_SUMS
+          : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i == 0 ? b0 : b1));
+    }
+  } else {
+    __trap();  // sm75 has no bf16 tensor cores, and is never routed here
+  }
+#endif
+#undef BNB_SUMS
+}
+
+// A warp's way through the band. Warps take whole steps in turn, so that together they read memory in order,
+// and then share the items of the steps left over.
+template <int kWarps>
+struct Walk {
+  int step;
+  int tile = 0;
+  int left;  // items, this one included
+
+  __device__ __forceinline__ Walk(int steps, int tiles)
+      : step(warp_index()), tiles_(tiles), whole_steps_(steps / kWarps * kWarps) {
+    const int shared_items = (steps - whole_steps_) * tiles;
+    const int first = step * shared_items / kWarps;
+    left = steps / kWarps * tiles + (step + 1) * shared_items / kWarps - first;
+    shared_step_ = whole_steps_ + first / tiles;
+    shared_tile_ = first % tiles;
+    if (whole_steps_ == 0) enter_shared();
+  }
+
+  __device__ __forceinline__ void advance() {
+    --left;
+    if (++tile < tiles_) return;
+    tile = 0;
+    if (step >= whole_steps_) {
+      ++step;
+    } else if ((step += kWarps) >= whole_steps_) {
+      enter_shared();
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void enter_shared() {
+    step = shared_step_;
+    tile = shared_tile_;
+  }
+
+  int tiles_;
+  int whole_steps_;
+  int shared_step_;
+  int shared_tile_;
+};
+
+// A lane has one group of 32 weights from each half of a step.
+__device__ __forceinline__ uint32_t group_of_lane(int step, int half) {
+  return step * (kStep / 32) + half * 4 + threadIdx.x % 4;
+}
+
+// One item on its way from memory. Past the weight's edges the last row or group is read again.
+template <class F>
+struct PendingItem {
+  using T = typename F::Element;
+  Vector<uint32_t, 4> words[2][2];  // [half][row]
+  PendingStepScales<F> scales;
+
+  static __device__ __forceinline__ Vector<uint32_t, 2> rows(const Operands<T>& operands, int first_feature) {
+    const uint32_t feature = first_feature + threadIdx.x % 32 / 4;
+    return {min(feature, operands.n - 1), min(feature + 8, operands.n - 1)};
+  }
+
+  __device__ __forceinline__ void load_half(const Operands<T>& operands, const Vector<uint32_t, 2>& rows, int step,
+                                            int half) {
+    const uint32_t group = min(group_of_lane(step, half), operands.groups - 1);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      words[half][row] =
+          load_once(reinterpret_cast<const uint4*>(operands.packed) + (rows[row] * operands.groups + group));
+    }
+  }
+};
+
+// Each warp's running sums for the band, in the layout of its registers, without the rows that do not exist.
+template <class Tile>
+struct PartialSums {
+  float4* sums;  // [warp][tile][row tile][8 features][pairs of rows]
+  int pairs;
+
+  static __host__ __device__ int pairs_of(int rows) { return Tile::kRowTiles > 1 || rows > 6 ? 4 : (rows + 1) / 2; }
+  __host__ __device__ int per_tile() const { return Tile::kRowTiles * 8 * pairs; }
+};
+
+template <class T, class Tile>
+__device__ __forceinline__ void add_up_warps(const PartialSums<Tile>& partial, int tiles, const Operands<T>& operands,
+                                             int first_feature, int first_row) {
+  const int per_warp = tiles * partial.per_tile();
+  for (int i = threadIdx.x; i < per_warp; i += Tile::kThreads) {
+    const int slot = i / partial.pairs;
+    const int feature = first_feature + slot / (8 * Tile::kRowTiles) * 16 + slot % 8;
+    const int row = first_row + slot / 8 % Tile::kRowTiles * 8 + i % partial.pairs * 2;
+    float sums[4] = {};
+#pragma unroll
+    for (int warp = 0; warp < Tile::kWarps; ++warp) {
+      const float4 part = partial.sums[warp * per_warp + i];
+      sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+    }
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const int n = feature + j / 2 * 8;
+      if (n < operands.n && row + j % 2 < operands.m) {
+        operands.output[int64_t{row + j % 2} * operands.n + n] = T(sums[j] + operands.bias_at(n));
+      }
+    }
+  }
+}
+
+template <class F, class Tile>
+__global__ void __launch_bounds__(Tile::kThreads, 1)
+    product_mma_kernel(const __grid_constant__ Operands<typename F::Element> operands, int band_tiles,
+                       int prefetch_bytes) {
+  using T = typename F::Element;
+  extern __shared__ __align__(16) uint8_t shared_bytes[];
+  auto& tables = *reinterpret_cast<DecodeTables*>(shared_bytes);
+  const PartialSums<Tile> partial{reinterpret_cast<float4*>(&tables + 1), PartialSums<Tile>::pairs_of(operands.m)};
+  const int lane = threadIdx.x % 32;
+  const int first_feature = blockIdx.x * band_tiles * 16;
+  const int first_row = blockIdx.y * Tile::kRows;
+  const int tiles = min(band_tiles, (operands.n - first_feature + 15) / 16);
+
+  if (prefetch_bytes > 0 && warp_index() == 0 && elect_one()) {
+    prefetch_scales<F>(operands, first_feature, tiles * 16);
+    const int rows = min(tiles * 16, operands.n - first_feature);
+    if (prefetch_bytes > 1)
+      prefetch_to_l2(operands.packed + int64_t{first_feature} * (operands.k / 2),
+                     min(prefetch_bytes, rows * (operands.k / 2)));
+  }
+  Walk<Tile::kWarps> walk((operands.k + kStep - 1) / kStep, tiles);
+  float4* const warp_sums = partial.sums + warp_index() * tiles * partial.per_tile();
+  const auto prepare = [&] {
+    tables.fill_pairs<Tile::kThreads>(operands);
+#pragma unroll 1
+    for (int i = lane; i < tiles * partial.per_tile(); i += 32) warp_sums[i] = {};
+  };
+  if (prefetch_bytes > 1) prepare();
+  await_previous_kernel();
+
+  // L1 answers in order, so whatever is needed first is asked for first.
+  uint4 x[2][Tile::kRowTiles][4] = {};
+  const auto load_activations = [&](int step, int half) {
+    const uint32_t group = min(group_of_lane(step, half), operands.groups - 1);
+#pragma unroll
+    for (int r = 0; r < Tile::kRowTiles; ++r) {
+      const uint32_t row = first_row + 8 * r + lane / 4;
+      if (row >= operands.m) continue;
+      const uint4* from = reinterpret_cast<const uint4*>(operands.input) + 4 * uint64_t{row * operands.groups + group};
+#pragma unroll
+      for (int word = 0; word < 4; ++word) x[half][r][word] = from[word];
+    }
+  };
+  const float offset = offset_of<F>(operands.scales);
+  const PendingMap<F> map(operands.scales);
+  PendingItem<F> item;
+  if (walk.left > 0) {
+    const auto rows = item.rows(operands, first_feature + 16 * walk.tile);
+    item.scales.load(operands, rows.items, walk.step);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      item.load_half(operands, rows, walk.step, half);
+      load_activations(walk.step, half);
+    }
+  }
+  if (prefetch_bytes <= 1) prepare();
+  map.store(tables);
+  __syncthreads();
+
+  const PairDecoder<T> decode(tables);
+  const bool has_sums = lane % 4 < partial.pairs;
+  while (walk.left > 0) {
+    const int step = walk.step;
+    float4* const kept = warp_sums + walk.tile * partial.per_tile() + lane / 4 * partial.pairs + lane % 4;
+    walk.advance();
+    float4 sums[Tile::kRowTiles] = {};
+#pragma unroll
+    for (int r = 0; r < Tile::kRowTiles; ++r) {
+      if (has_sums) sums[r] = kept[r * 32];
+    }
+    // Each register is loaded for the next item as soon as this one has used it.
+    const StepScales<F> scales = item.scales.value(tables, offset);
+    const auto rows = item.rows(operands, first_feature + 16 * walk.tile);
+    if (walk.left > 0) item.scales.load(operands, rows.items, walk.step);
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t scale = scales.of_group(group_of_lane(0, half));
+      if (group_of_lane(step, half) >= operands.groups) scale = 0;
+#pragma unroll
+      for (int byte = 0; byte < 16; byte += 2) {
+        uint32_t a[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          a[i] = decode(item.words[half][i % 2][byte / 4], decode.selector(byte % 4 + i / 2),
+                        of_row(as_pair<T>(scale), i % 2));
+        }
+#pragma unroll
+        for (int r = 0; r < Tile::kRowTiles; ++r) {
+          const uint4& b = x[half][r][byte / 4];
+          mma_16x8x16<T>(sums[r], a, byte % 4 == 0 ? b.x : b.z, byte % 4 == 0 ? b.y : b.w);
+        }
+      }
+      if (walk.step != step && walk.left > 0) load_activations(walk.step, half);
+      if (walk.left > 0) item.load_half(operands, rows, walk.step, half);
+    }
+#pragma unroll
+    for (int r = 0; r < Tile::kRowTiles; ++r) {
+      if (has_sums) kept[r * 32] = sums[r];
+    }
+  }
+  __syncthreads();
+  add_up_warps(partial, tiles, operands, first_feature, first_row);
+}
+
+template <class Tile>
+int mma_shared_bytes(int64_t rows, int band_tiles) {
+  const PartialSums<Tile> partial{nullptr, PartialSums<Tile>::pairs_of(int(rows))};
+  return sizeof(DecodeTables) + Tile::kWarps * band_tiles * partial.per_tile() * sizeof(float4);
+}
+
+template <class F, class Tile>
+void launch_mma(Context& context, const Gpu& gpu, const Product4& args, int band_tiles, int prefetch_bytes) {
+  const dim3 blocks(unsigned(ceil_div(args.n, 16 * band_tiles)), unsigned(ceil_div(args.m, Tile::kRows)));
+  launch<product_mma_kernel<F, Tile>>(
+      context, {blocks, Tile::kThreads, mma_shared_bytes<Tile>(args.m, band_tiles), gpu.level == kSm90},
+      Operands<typename F::Element>(args), band_tiles, prefetch_bytes);
+}
+
+}  // namespace bnb::cuda

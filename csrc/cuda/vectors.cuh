@@ -1,0 +1,82 @@
+// Wide loads and stores, and pairs of 16-bit floats in one register.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "format/portable.h"
+
+namespace bnb::cuda {
+
+constexpr unsigned kAllLanes = 0xffffffffU;
+
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
+  T items[kCount];
+  __device__ __forceinline__ T& operator[](int i) { return items[i]; }
+  __device__ __forceinline__ const T& operator[](int i) const { return items[i]; }
+};
+
+template <class T>
+using Pair = std::conditional_t<std::is_same_v<T, half>, half2, nv_bfloat162>;
+
+template <class T>
+__device__ __forceinline__ Pair<T> as_pair(uint32_t bits) {
+  return reinterpret_cast<const Pair<T>&>(bits);
+}
+
+template <class P>
+__device__ __forceinline__ uint32_t as_bits(P pair) {
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t round_pair(float low, float high) {
+  if constexpr (std::is_same_v<T, half>) {
+    return as_bits(__floats2half2_rn(low, high));
+  } else {
+    return as_bits(__floats2bfloat162_rn(low, high));
+  }
+}
+
+// `from` and `to` are aligned to the whole vector, or to 16 bytes.
+template <int kCount, class T>
+__device__ __forceinline__ Vector<float, kCount> load_floats(const T* from) {
+  const auto raw = *reinterpret_cast<const Vector<uint32_t, kCount * sizeof(T) / 4>*>(from);
+  Vector<float, kCount> values;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = float(reinterpret_cast<const T*>(raw.items)[i]);
+  return values;
+}
+
+template <int kCount, class T>
+__device__ __forceinline__ void store_floats(T* to, const Vector<float, kCount>& values) {
+  if constexpr (std::is_same_v<T, float>) {
+    *reinterpret_cast<Vector<float, kCount>*>(to) = values;
+  } else {
+    Vector<uint32_t, kCount / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) pairs[i] = round_pair<T>(values[2 * i], values[2 * i + 1]);
+    *reinterpret_cast<Vector<uint32_t, kCount / 2>*>(to) = pairs;
+  }
+}
+
+// For bytes that are read once: they stay out of L1, and their whole line comes to L2.
+__device__ __forceinline__ Vector<uint32_t, 4> load_once(const void* from) {
+  Vector<uint32_t, 4> words;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from));
+  return words;
+}
+
+// The shuffle shows the compiler that a whole warp agrees, so branches on this need no reconvergence.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+}  // namespace bnb::cuda

@@ -1,0 +1,44 @@
+// The scale of each block, plain or nested.
+#pragma once
+
+#include "format/portable.h"
+
+namespace bnb {
+
+// Block sizes are powers of two, and kernels know them by their logarithm.
+constexpr int kMinBlockShift = 5;
+constexpr int kMaxBlockShift = 12;
+constexpr int kNestedShift4bit = 8;
+
+// The format rounds the product before the sum. CPU code is built without contraction.
+BNB_FORMAT float nested_scale(float map_value, float nested_absmax, float offset) {
+#ifdef __CUDA_ARCH__
+  return __fadd_rn(__fmul_rn(map_value, nested_absmax), offset);
+#else
+  return map_value * nested_absmax + offset;
+#endif
+}
+
+// What a block is multiplied by before it is encoded. Under `exact_zeros` a block with no normal number in it
+// encodes as zeros, which stay zeros under an inexact nested scale. Otherwise 0 * inf gives rank 0.
+BNB_FORMAT float block_reciprocal(float absmax, bool exact_zeros) {
+  constexpr float smallest_normal = 0x1p-126F;
+  return exact_zeros && absmax < smallest_normal ? 0.0F : 1.0F / absmax;
+}
+
+struct ScaleView {
+  const void* absmax;  // float, or uint8_t codes if nested
+  const float* nested_absmax;
+  const float* nested_map;  // null for plain scales
+  const float* offset;
+  int block_shift;
+  int nested_shift;
+};
+
+BNB_FORMAT float block_scale(const ScaleView& scales, int64_t block) {
+  if (scales.nested_map == nullptr) return static_cast<const float*>(scales.absmax)[block];
+  return nested_scale(scales.nested_map[static_cast<const uint8_t*>(scales.absmax)[block]],
+                      scales.nested_absmax[block >> scales.nested_shift], *scales.offset);
+}
+
+}  // namespace bnb

@@ -1,0 +1,32 @@
+# Torch's own CMake package is not used: under a CUDA build of torch it demands a toolkit, and this needs none.
+add_library(operators MODULE
+  call.cpp
+  checks.cpp
+  scales.cpp
+  weight_4bit.cpp
+  quantize_4bit.cpp
+  dequantize_4bit.cpp
+  quantize_blockwise.cpp
+  dequantize_blockwise.cpp
+  linear_4bit.cpp
+  linear_4bit_panels.cpp
+  linear_4bit_autograd.cpp
+  linear_4bit_autocast.cpp
+)
+set_target_properties(operators PROPERTIES OUTPUT_NAME "operators_torch${BNB_TORCH_VERSION}")
+target_include_directories(operators SYSTEM PRIVATE "${BNB_TORCH_ROOT}/include")
+target_link_directories(operators PRIVATE "${BNB_TORCH_ROOT}/lib")
+target_link_libraries(operators PRIVATE c10 torch_cpu)
+
+# at::parallel_for is inline, and silently serial in a file built without OpenMP. The runtime is torch's own.
+if(MSVC)
+  target_compile_options(operators PRIVATE /openmp /EHs)
+elseif(APPLE)
+  target_compile_options(operators PRIVATE -Xpreprocessor -fopenmp)
+  target_link_libraries(operators PRIVATE omp)
+else()
+  find_package(OpenMP REQUIRED)
+  target_link_libraries(operators PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+install(TARGETS operators LIBRARY DESTINATION lib)

@@ -1,0 +1,78 @@
+#include "ops/call.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <array>
+#include <string>
+
+namespace bnb::ops {
+namespace {
+
+struct Attachment {
+  const Backend* backend = nullptr;
+  std::string why_missing = "its kernels are not loaded: import bnb_ops first";
+};
+
+Attachment& attachment(c10::DeviceType type) {
+  static std::array<Attachment, c10::COMPILE_TIME_MAX_DEVICE_TYPES> attachments;
+  return attachments[static_cast<size_t>(type)];
+}
+
+const Backend& backend_for(c10::Device device) {
+  const Attachment& found = attachment(device.type());
+  TORCH_CHECK(found.backend != nullptr, "bnb_ops cannot run on ", device, ": ", found.why_missing);
+  return *found.backend;
+}
+
+void run_on_torch_threads(int64_t count, int64_t grain, void (*body)(const void*, int64_t, int64_t),
+                          const void* closure) {
+  at::parallel_for(0, count, grain, [=](int64_t begin, int64_t end) { body(closure, begin, end); });
+}
+
+void* current_stream(c10::Device device) {
+  if (!device.is_cuda()) return nullptr;
+  return c10::impl::getDeviceGuardImpl(device.type())->getStream(device).native_handle();
+}
+
+}  // namespace
+
+Call::Call(c10::Device device)
+    : Context{device.index(), nullptr, allocate_workspace, run_on_torch_threads},
+      backend_(backend_for(device)),
+      guard_(device) {
+  stream = current_stream(device);
+}
+
+Buffer Call::allocate_workspace(Context& self, int64_t bytes) {
+  auto& call = static_cast<Call&>(self);
+  const auto options = at::TensorOptions(call.guard_.current_device()).dtype(at::kByte);
+  return output_buffer(call.workspace_.emplace_back(at::empty({bytes}, options)));
+}
+
+Buffer input_buffer(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  return {const_cast<void*>(tensor.const_data_ptr()), &tensor};
+}
+
+Buffer output_buffer(const at::Tensor& tensor) { return {tensor.mutable_data_ptr(), &tensor}; }
+
+at::Tensor dense(const at::Tensor& tensor) {
+  return !tensor.defined() || tensor.is_contiguous() ? tensor : tensor.contiguous();
+}
+
+DType backend_dtype(at::ScalarType dtype) {
+  return dtype == at::kFloat ? DType::f32 : dtype == at::kHalf ? DType::f16 : DType::bf16;
+}
+
+at::ScalarType torch_dtype(DType dtype) {
+  return dtype == DType::f32 ? at::kFloat : dtype == DType::f16 ? at::kHalf : at::kBFloat16;
+}
+
+}  // namespace bnb::ops
+
+// The loader calls this once for each device type, before any operator runs.
+BNB_EXPORT void bnb_attach(const char* device_type, const bnb::Backend* backend, const char* why_missing) {
+  bnb::ops::attachment(c10::Device(device_type).type()) = {backend, why_missing};
+}

@@ -1,0 +1,81 @@
+// Gradients for the input and the bias. The weight is a constant, and is saved as it is stored.
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include "ops/linear_4bit.h"
+
+namespace bnb::ops {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+at::Tensor dispatch_below_autograd(const LinearCall& linear) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return linear.dispatch();
+}
+
+struct Linear4bit : torch::autograd::Function<Linear4bit> {
+  // Compiled autograd may trace the backward, which calls only registered operators.
+  static constexpr bool is_traceable = true;
+
+  // The first two arguments repeat parts of `linear`, because autograd looks for tensors only at this level.
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& /*input*/, const OptionalTensor& bias,
+                            const LinearCall& linear) {
+    at::Tensor output = dispatch_below_autograd(linear);
+    const WeightTensors& weight = linear.weight;
+    const ScaleTensors& scales = weight.scales;
+    context->save_for_backward({weight.packed, scales.absmax, scales.nested_absmax, scales.nested_map, scales.offset});
+    auto& saved = context->saved_data;
+    saved["transposed"] = linear.transposed;
+    saved["rows"] = weight.shape[0];
+    saved["columns"] = weight.shape[1];
+    saved["blocksize"] = weight.blocksize;
+    saved["quant_type"] = std::string(weight.quant_type);
+    saved["compute_dtype"] = linear.compute_dtype;
+    saved["has_bias"] = bias.has_value();
+    return output;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const at::Tensor& grad = grads[0];
+    auto& saved = context->saved_data;
+    variable_list results(3);
+    if (context->needs_input_grad(0)) {
+      const variable_list stored = context->get_saved_variables();
+      const c10::SymInt shape[] = {saved["rows"].toSymInt(), saved["columns"].toSymInt()};
+      const WeightTensors weight{stored[0],
+                                 {stored[1], stored[2], stored[3], stored[4]},
+                                 shape,
+                                 saved["blocksize"].toInt(),
+                                 saved["quant_type"].toStringView()};
+      results[0] =
+          LinearCall{
+              !saved["transposed"].toBool(), grad, weight, {}, saved["compute_dtype"].toOptional<at::ScalarType>()}
+              .dispatch();
+    }
+    if (saved["has_bias"].toBool() && context->needs_input_grad(1)) {
+      results[1] = grad.sum_to_size_symint({grad.sym_size(-1)});
+    }
+    return results;
+  }
+};
+
+// Forward-mode tangents also enter the node, which refuses them. Skipping it would drop them silently.
+bool is_tracked(const at::Tensor& tensor) {
+  return tensor.defined() && ((tensor.requires_grad() && at::GradMode::is_enabled()) || tensor._fw_grad(0).defined());
+}
+
+at::Tensor linear_with_autograd(LinearCall& linear) {
+  if (!is_tracked(linear.input) && !is_tracked(linear.bias)) return dispatch_below_autograd(linear);
+  const OptionalTensor bias = linear.bias.defined() ? OptionalTensor(linear.bias) : std::nullopt;
+  return Linear4bit::apply(linear.input, bias, linear);
+}
+
+TORCH_LIBRARY_IMPL(bnb, Autograd, library) {
+  library.impl("linear_4bit", TORCH_FN((linear_kernel<linear_with_autograd, false>)));
+  library.impl("linear_4bit_transposed", TORCH_FN((linear_kernel<linear_with_autograd, true>)));
+}
+
+}  // namespace
+}  // namespace bnb::ops

@@ -1,0 +1,22 @@
+// Every device key, and Meta, gets the same host function.
+#pragma once
+
+#include <torch/library.h>
+
+namespace bnb::ops {
+
+template <class Function>
+void register_on_devices(torch::Library& library, const char* name, Function function) {
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
+    library.impl(name, torch::dispatch(key, Function(function)));
+  }
+}
+
+// Codes and scales are constants to autograd, so an operator that only converts them records nothing.
+template <class Function>
+void register_codec(torch::Library& library, const char* name, Function function) {
+  register_on_devices(library, name, function);
+  library.impl(name, torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
+}
+
+}  // namespace bnb::ops

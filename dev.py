@@ -1,0 +1,45 @@
+"""Sets up .venv with bnb_ops built from this checkout, then runs a task in it.
+
+python dev.py demo | test | lint | benchmark [arguments of the task]
+"""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).parent.resolve()
+VENV = ROOT / ".venv"
+SCRIPTS = VENV / ("Scripts" if os.name == "nt" else "bin")
+
+# Work is done against the oldest torch that is supported.
+BUILD_TOOLS = ["torch==2.11.*", "setuptools>=77", "cmake>=3.25", "ninja", "pybind11>=2.13"]
+TASKS = {
+    "demo": ("hf", ["examples/generate.py"]),
+    "test": ("test", ["-m", "pytest", "--numprocesses", "auto", "--maxprocesses", "8"]),
+    "lint": ("lint", ["scripts/lint.py"]),
+    "benchmark": ("benchmark", ["-m", "benchmarks"]),
+}
+
+
+def python(*arguments: str) -> None:
+    environment = {**os.environ, "PATH": f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}"}
+    if status := subprocess.run([SCRIPTS / "python", *arguments], cwd=ROOT, env=environment).returncode:
+        sys.exit(status)
+
+
+def main() -> None:
+    if len(sys.argv) < 2 or sys.argv[1] not in TASKS:
+        sys.exit(__doc__)
+    extra, command = TASKS[sys.argv[1]]
+    if not VENV.exists():
+        venv.create(VENV, with_pip=True)
+    print(f"Installing into {VENV}. The first time, this takes several minutes.", flush=True)
+    python("-m", "pip", "install", "--quiet", *BUILD_TOOLS)
+    python("-m", "pip", "install", "--quiet", "--no-build-isolation", "--editable", f".[{extra}]")
+    python(*command, *sys.argv[2:])
+
+
+if __name__ == "__main__":
+    main()
