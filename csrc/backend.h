@@ -27,6 +27,7 @@ struct Buffer {
 struct Context {
   int device;
   void* stream;
+  int threads;
   // Uninitialised, aligned to 64 bytes or more, and valid for the work that this call queues.
   Buffer (*allocate)(Context& self, int64_t bytes);
   // Runs `body` over disjoint ranges that cover [0, count), each of `grain` or more.

@@ -57,5 +57,6 @@ def test_without_enable_both_libraries_work_side_by_side():
         weight = torch.randn(64, 128)
         packed, state = bnb_ops.functional.quantize_nf4(weight)
         theirs = bitsandbytes.functional.QuantState.from_dict(state.as_dict(packed=True), "cpu")
-        assert torch.equal(bitsandbytes.functional.dequantize_4bit(packed, theirs), bnb_ops.functional.dequantize_4bit(packed, state))
+        decoded = bitsandbytes.functional.dequantize_4bit(packed, theirs)
+        assert torch.equal(decoded, bnb_ops.functional.dequantize_4bit(packed, state))
     """)

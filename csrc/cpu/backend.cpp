@@ -22,7 +22,7 @@ void run(Context& context, Arguments... arguments) {
   (kKernels[active_level]->*kKernel)(context, arguments...);
 }
 
-Route route_4bit(Context& /*context*/, const Product4& args) {
+Route route_4bit(Context& context, const Product4& args) {
   const int level = active_level;
   // Without a dot product for them, torch's 16-bit GEMMs are far slower than its fp32 one.
   const bool native = args.dtype == DType::bf16 && level == kAvx512Bf16;
@@ -30,7 +30,8 @@ Route route_4bit(Context& /*context*/, const Product4& args) {
   const int64_t fused_rows = level != kScalar ? kMaxFusedRows : args.dtype != DType::f32 ? 4 : 0;
   return {.fused = !args.transposed && args.k % 32 == 0 && args.m <= fused_rows,
           .panel_dtype = native ? DType::bf16 : DType::f32,
-          .panel_bytes = 8 << 20};
+          // A panel stays in cache. Panels of columns are wider, so that they read whole cache lines.
+ .panel_bytes = greater(int64_t{context.threads} << 22, args.transposed ? 256 * args.n * (native ? 2 : 4) : 0)};
 }
 
 constexpr Backend kBackend{

@@ -1,32 +1,42 @@
 // 4-bit and 8-bit codes to floats.
 #pragma once
 
-#include "cpu/simd_scalar.h"
+#include "cpu/scales.h"
 
 namespace bnb::cpu {
 namespace {
 
-// Elements [first, end) of the flat weight.
+// Elements [first, end) of the flat weight: at most kElementsPerTask.
 template <class V, class T>
 void decode_span(const Weight4& weight, int64_t first, int64_t end, T* output) {
-  const ScaleView scales = view_of(weight.scales);
   const auto* packed = static_cast<const uint8_t*>(weight.packed.data);
   const float* values = weight.codebook->values;
-  for (int64_t i = first; i < end;) {
-    const int64_t block = i >> scales.block_shift;
-    const int64_t stop = lesser(end, (block + 1) << scales.block_shift);
-    const float scale = block_scale(scales, block);
-    const auto decode_one = [&] {
-      Scalar::store(output + (i - first), values[code_in_byte(packed[i / 2], i)] * scale);
-    };
-    if ((i & 1) != 0) {
-      decode_one();
-      ++i;
+  const int shift = weight.scales.block_shift;
+  const int64_t first_block = first >> shift;
+  float scales[(kElementsPerTask >> kMinBlockShift) + 1];
+  decode_scales<V>(view_of(weight.scales), first_block, ((end - 1) >> shift) - first_block + 1, scales);
+
+  int64_t i = first;
+  const auto one_by_one = [&](int64_t stop) {
+    for (; i < stop; ++i) {
+      Scalar::store(output + (i - first), values[code_in_byte(packed[i / 2], i)] * scales[(i >> shift) - first_block]);
     }
-    const auto table = V::scaled(values, scale);
-    for (; i + 2 * V::kLanes <= stop; i += 2 * V::kLanes) V::decode(packed + (i >> 1), table, output + (i - first));
-    for (; i < stop; ++i) decode_one();
+  };
+  one_by_one(lesser(end, ceil_div(first, 32) * 32));
+  for (const int64_t whole = end / 32 * 32; i < whole;) {
+    const int64_t stop = lesser(whole, ((i >> shift) + 1) << shift);
+    const auto table = V::scaled(values, scales[(i >> shift) - first_block]);
+    for (; i < stop; i += 2 * V::kLanes) V::decode(packed + (i >> 1), table, output + (i - first));
   }
+  one_by_one(end);
+}
+
+// The processor does not foresee short rows that lie far apart.
+template <class V>
+void prefetch_span(const Weight4& weight, int64_t first, int64_t count) {
+  const ScaleView scales = view_of(weight.scales);
+  for (int64_t i = 0; i < lesser(count, 1024); i += 128) V::prefetch(weight.packed.data, (first + i) / 2);
+  V::prefetch(scales.absmax, (first >> scales.block_shift) * (scales.nested_map != nullptr ? 1 : 4));
 }
 
 template <class V>
@@ -41,6 +51,7 @@ void dequantize_4bit(Context& context, const Dequantize4& args) {
         const int64_t row = task / pieces;
         const int64_t column = task % pieces * piece;
         const int64_t first = args.first + row * args.pitch + column;
+        if (pieces == 1) prefetch_span<V>(args.weight, first + 8 * args.pitch, piece);
         decode_span<V>(args.weight, first, first + lesser(piece, args.columns - column),
                        output + row * args.columns + column);
       }

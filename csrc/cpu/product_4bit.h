@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/simd_scalar.h"
+#include "cpu/scales.h"
 
 namespace bnb::cpu {
 namespace {
@@ -14,14 +14,15 @@ struct FloatDot {
   using V = Vector;
   using Element = float;
   using Operand = typename V::Floats;
+  using Table = typename V::Table;
   static constexpr int kWidth = V::kLanes;
   static constexpr int kStep = kWeightsPerStep;
 
   static BNB_INLINE auto table(const float* values, float scale) { return V::scaled(values, scale); }
-  static BNB_INLINE Operand even(const uint8_t* from, const typename V::Table& table) {
+  static BNB_INLINE Operand even(const uint8_t* from, const Table& table) {
     return V::pick(table, V::high_nibbles(V::load_bytes(from)));
   }
-  static BNB_INLINE Operand odd(const uint8_t* from, const typename V::Table& table) {
+  static BNB_INLINE Operand odd(const uint8_t* from, const Table& table) {
     return V::pick(table, V::load_bytes(from));
   }
   static BNB_INLINE Operand load(const Element* from) { return V::load(from); }
@@ -32,34 +33,14 @@ struct FloatDot {
   }
 };
 
-template <class V>
-void decode_scales(const ScaleView& scales, int64_t first, int64_t count, float* to) {
-  if (scales.nested_map == nullptr) {
-    memcpy(to, static_cast<const float*>(scales.absmax) + first, count * sizeof(float));
-    return;
-  }
-  const auto* codes = static_cast<const uint8_t*>(scales.absmax);
-  for (int64_t block = first; block < first + count;) {
-    const int64_t group = block >> scales.nested_shift;
-    const int64_t stop = lesser(first + count, (group + 1) << scales.nested_shift);
-    const auto factor = V::splat(scales.nested_absmax[group]);
-    const auto offset = V::splat(*scales.offset);
-    for (; block + V::kLanes <= stop; block += V::kLanes) {
-      const auto values = V::template lookup<256>(scales.nested_map, V::load_bytes(codes + block));
-      V::store(to + (block - first), V::add(V::mul(values, factor), offset));
-    }
-    for (; block < stop; ++block) to[block - first] = block_scale(scales, block);
-  }
-}
-
 template <class Dot, class T>
 class FusedProduct {
   using V = typename Dot::V;
   using Element = typename Dot::Element;
 
   // A register tile is kTileFeatures weight rows by up to kTileRows activation rows.
-  static constexpr int kTileFeatures = V::kRegisters == 32 ? 4 : 2;
   static constexpr int kTileRows = 4;
+  static constexpr int kTileFeatures = V::kRegisters / 8;
   // A group of weight rows passes over a slab of activations while that slab is in L1.
   static constexpr int kGroup = 16;
   static constexpr int64_t kSlabBytes = 32 << 10;
@@ -71,7 +52,7 @@ class FusedProduct {
     int64_t first;
     int64_t depth;
   };
-  using Sums = float[kMaxFusedRows][kGroup];
+  using Sums = float[kMaxFusedRows / kTileRows][kGroup][kTileRows];
 
  public:
   FusedProduct(Context& context, const Product4& args)
@@ -130,7 +111,7 @@ class FusedProduct {
 
   void multiply_group(int64_t first_feature) const {
     Sums sums;
-    memset(sums, 0, args_.m * sizeof(sums[0]));
+    memset(sums, 0, ceil_div(args_.m, kTileRows) * sizeof(sums[0]));
     Slab slab;
     for (slab.first = 0; slab.first < args_.k; slab.first += depth_) {
       slab.depth = lesser(depth_, args_.k - slab.first);
@@ -140,7 +121,7 @@ class FusedProduct {
     const T* bias = static_cast<const T*>(args_.bias.data);
     for (int64_t row = 0; row < args_.m; ++row) {
       for (int64_t n = first_feature; n < lesser(first_feature + kGroup, args_.n); ++n) {
-        const float sum = sums[row][n - first_feature] + (bias != nullptr ? Scalar::load(bias + n) : 0.0F);
+        const float sum = sums[row / kTileRows][n - first_feature][row % kTileRows] + (bias != nullptr ? Scalar::load(bias + n) : 0.0F);
         Scalar::store(static_cast<T*>(args_.output.data) + row * args_.n + n, sum);
       }
     }
@@ -160,26 +141,27 @@ class FusedProduct {
     const Element* x = activations_ + row * args_.k + slab.first * kRows;
     const uint8_t* const* packed = slab.packed + feature;
     const int64_t next_tile = kTileFeatures * args_.k / 2;
-    typename V::Floats tile[kTileFeatures][kRows];
-    BNB_UNROLL for (int i = 0; i < kTileFeatures * kRows; ++i) tile[i / kRows][i % kRows] = V::splat(0);
+    typename V::Floats tile[kTileFeatures][kTileRows] = {};
 
     for (int64_t step = 0; step < slab.depth / Dot::kStep; ++step, x += Dot::kStep * kRows) {
+      typename Dot::Table tables[kTileFeatures];
       BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) {
-        const uint8_t* bytes = packed[f] + step * (Dot::kStep / 2);
-        V::prefetch(bytes + next_tile);
-        const auto table = Dot::table(values, slab.scales[feature + f][step]);
-        BNB_UNROLL for (int part = 0; part < Dot::kStep / Dot::kWidth; ++part) {
-          const uint8_t* from = bytes + part / 2 * Dot::kWidth;
-          const auto weights = part % 2 == 0 ? Dot::even(from, table) : Dot::odd(from, table);
-          BNB_UNROLL for (int r = 0; r < kRows; ++r) {
-            tile[f][r] = Dot::accumulate(tile[f][r], weights, Dot::load(x + (part * kRows + r) * Dot::kWidth));
-          }
+        V::prefetch(packed[f], step * (Dot::kStep / 2) + next_tile);
+        tables[f] = Dot::table(values, slab.scales[feature + f][step]);
+      }
+      BNB_UNROLL for (int part = 0; part < Dot::kStep / Dot::kWidth; ++part) {
+        typename Dot::Operand weights[kTileFeatures];
+        BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) {
+          const uint8_t* from = packed[f] + step * (Dot::kStep / 2) + int64_t{part / 2} * Dot::kWidth;
+          weights[f] = part % 2 == 0 ? Dot::even(from, tables[f]) : Dot::odd(from, tables[f]);
+        }
+        BNB_UNROLL for (int r = 0; r < kRows; ++r) {
+          const auto activations = Dot::load(x + (part * kRows + r) * Dot::kWidth);
+          BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) tile[f][r] = Dot::accumulate(tile[f][r], weights[f], activations);
         }
       }
     }
-    BNB_UNROLL for (int i = 0; i < kTileFeatures * kRows; ++i) {
-      sums[row + i % kRows][feature + i / kRows] += V::sum(tile[i / kRows][i % kRows]);
-    }
+    BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) V::add_sums(tile[f], sums[row / kTileRows][feature + f]);
   }
 
   const Product4& args_;

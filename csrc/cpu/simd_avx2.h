@@ -16,10 +16,8 @@ struct Avx2 : X86 {
   static BNB_INLINE Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
   static BNB_INLINE Floats mul(Floats a, Floats b) { return _mm256_mul_ps(a, b); }
   static BNB_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-  static BNB_INLINE float sum(Floats a) {
-    __m128 four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
-    four = _mm_add_ps(four, _mm_movehl_ps(four, four));
-    return _mm_cvtss_f32(_mm_add_ss(four, _mm_movehdup_ps(four)));
+  static BNB_INLINE void add_sums(const Floats (&v)[4], float* totals) {
+    add_halves(_mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3])), totals);
   }
 
   static BNB_INLINE Floats load(const float* from) { return _mm256_loadu_ps(from); }

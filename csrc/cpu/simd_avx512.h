@@ -16,7 +16,12 @@ struct Avx512 : X86 {
   static BNB_INLINE Floats add(Floats a, Floats b) { return _mm512_add_ps(a, b); }
   static BNB_INLINE Floats mul(Floats a, Floats b) { return _mm512_mul_ps(a, b); }
   static BNB_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-  static BNB_INLINE float sum(Floats a) { return _mm512_reduce_add_ps(a); }
+  static BNB_INLINE void add_sums(const Floats (&v)[4], float* totals) {
+    const Floats low = add(_mm512_unpacklo_ps(v[0], v[1]), _mm512_unpackhi_ps(v[0], v[1]));
+    const Floats high = add(_mm512_unpacklo_ps(v[2], v[3]), _mm512_unpackhi_ps(v[2], v[3]));
+    const Floats all = add(_mm512_shuffle_ps(low, high, 0x44), _mm512_shuffle_ps(low, high, 0xee));
+    add_halves(_mm256_add_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps(all, 1)), totals);
+  }
 
   static BNB_INLINE Floats load(const float* from) { return _mm512_loadu_ps(from); }
   static BNB_INLINE Floats load(const Half* from) { return _mm512_cvtph_ps(load256(from)); }

@@ -16,7 +16,10 @@ struct Scalar {
   static BNB_INLINE Floats add(Floats a, Floats b) { return a + b; }
   static BNB_INLINE Floats mul(Floats a, Floats b) { return a * b; }
   static BNB_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
-  static BNB_INLINE float sum(Floats a) { return a; }
+  // Adds the sum of each vector's lanes to its total.
+  static BNB_INLINE void add_sums(const Floats (&vectors)[4], float* totals) {
+    for (int i = 0; i < 4; ++i) totals[i] += vectors[i];
+  }
 
   static BNB_INLINE Floats load(const float* from) { return *from; }
   static BNB_INLINE Floats load(const BFloat16* from) { return float_of(uint32_t{from->bits} << 16); }
@@ -87,7 +90,8 @@ struct Scalar {
     }
   }
 
-  static BNB_INLINE void prefetch(const void* /*address*/) {}
+  // The offset may lead out of the buffer.
+  static BNB_INLINE void prefetch(const void* /*buffer*/, int64_t /*offset*/) {}
 };
 
 }  // namespace

@@ -14,6 +14,11 @@ struct X86 {
   static BNB_INLINE void store128(void* to, __m128i value) { _mm_storeu_si128(static_cast<__m128i*>(to), value); }
   static BNB_INLINE void store256(void* to, __m256i value) { _mm256_storeu_si256(static_cast<__m256i*>(to), value); }
 
+  static BNB_INLINE void add_halves(__m256 halves, float* totals) {
+    const __m128 sums = _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1));
+    _mm_storeu_ps(totals, _mm_add_ps(_mm_loadu_ps(totals), sums));
+  }
+
   static BNB_INLINE void pack32(const uint8_t* ranks, const uint8_t* code_of_rank, uint8_t* to) {
     const auto pairs = [&](const uint8_t* sixteen) {
       return _mm_maddubs_epi16(_mm_shuffle_epi8(load128(code_of_rank), load128(sixteen)), _mm_set1_epi16(0x0110));
@@ -21,7 +26,10 @@ struct X86 {
     store128(to, _mm_packus_epi16(pairs(ranks), pairs(ranks + 16)));
   }
 
-  static BNB_INLINE void prefetch(const void* address) { _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1); }
+  static BNB_INLINE void prefetch(const void* buffer, int64_t offset) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer could not leave its buffer
+    _mm_prefetch(reinterpret_cast<const char*>(reinterpret_cast<intptr_t>(buffer) + offset), _MM_HINT_T0);
+  }
 };
 
 }  // namespace
