@@ -42,9 +42,9 @@ def eager(calls: Sequence[Call], device: str, seconds: float | None = None) -> f
     return statistics.median(rounds) / len(calls) * 1e6
 
 
-def captured(calls: Sequence[Call]) -> float:
+def captured(calls: Sequence[Call], least: int = 30) -> float:
     """Median GPU time of one call in µs, from replays of a CUDA graph."""
-    calls = list(calls) * -(-12 // len(calls))
+    calls = list(calls) * -(-least // len(calls))
     stream, graph = _capture_stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -58,7 +58,10 @@ def captured(calls: Sequence[Call]) -> float:
             graph.replay()
             event.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in pairwise(events)) / len(calls) * 1e3
+    milliseconds = statistics.median(a.elapsed_time(b) for a, b in pairwise(events))
+    # Heavy work lowers the clocks for a while. Resting keeps that out of the next figure.
+    time.sleep(min(0.3, milliseconds * 0.02))
+    return milliseconds / len(calls) * 1e3
 
 
 @cache

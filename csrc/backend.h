@@ -18,6 +18,8 @@ constexpr int kBackendVersion = 1;
 
 enum class DType : int32_t { f32, f16, bf16 };
 
+static inline int64_t size_of(DType dtype) { return dtype == DType::f32 ? 4 : 2; }
+
 struct Buffer {
   void* data;          // null for an absent optional
   const void* tensor;  // opaque; for APIs that bind tensors rather than addresses

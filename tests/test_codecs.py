@@ -69,8 +69,12 @@ def test_4bit_ties(capped, quant_type):
     [F.create_dynamic_map(), F.create_dynamic_map(False), torch.linspace(-1, 1, 256), F.create_dynamic_map(True, 3, 5)],
     ids=["signed", "unsigned", "linear", "padded"],
 )
-def test_blockwise_ties_go_to_the_even_index(capped, code):
+@pytest.mark.parametrize("copies", [1, 520])
+def test_blockwise_ties_go_to_the_even_index(capped, code, copies):
     values = around((code[1:] + code[:-1]) / 2)
+    values = torch.cat([values, torch.zeros(4096 - len(values))])
+    # A large input takes another search on the GPU, which a zero block and a NaN make it leave.
+    values = torch.cat([values.repeat(copies), torch.zeros(4096), torch.tensor([1, torch.nan])])
     codes, _ = F.quantize_blockwise(values.to(capped), code)
     assert torch.equal(code[codes.cpu().long()], code[reference.quantize_blockwise(values, code, 4096)[0].long()])
 

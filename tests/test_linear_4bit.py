@@ -20,7 +20,7 @@ def quantized(n, k, device, blocksize=64, quant_type="nf4", nested=True):
 def product(x, packed, state, bias=None, transposed=False, compute_dtype=None):
     op = torch.ops.bnb.linear_4bit_transposed if transposed else torch.ops.bnb.linear_4bit
     nested = state.nested_arguments(256)
-    return op(x, packed, state.absmax, state.shape, state.blocksize, state.quant_type, *nested, bias, compute_dtype)
+    return op(x, packed, state.absmax, *state.shape, state.blocksize, state.quant_type, *nested, bias, compute_dtype)
 
 
 def check(x, packed, state, bias=None, transposed=False):

@@ -16,7 +16,8 @@ def weight_arguments(device, nested=True):
     return {
         "packed": packed,
         "absmax": state.absmax,
-        "shape": [48, 128],
+        "n": 48,
+        "k": 128,
         "blocksize": 64,
         "quant_type": "nf4",
         **dict(zip(names, state.nested_arguments(256), strict=True)),
@@ -25,6 +26,7 @@ def weight_arguments(device, nested=True):
 
 def examples(device, nested):
     weight = weight_arguments(device, nested)
+    stored = {name: value for name, value in weight.items() if name not in ("n", "k")}
     code = F.create_dynamic_map().to(device)
     values = torch.randn(5, 77, device=device, dtype=torch.bfloat16)
     codes, absmax, *nesting = ops.quantize_blockwise(values, code, 64, code if nested else None)
@@ -35,7 +37,7 @@ def examples(device, nested):
     return {
         "quantize_4bit": ((values, 64, "fp4", weight["nested_map"]), {}),
         "quantize_blockwise": ((values, code, 64, weight["nested_map"]), {}),
-        "dequantize_4bit": ((), {**weight, "dtype": torch.float16}),
+        "dequantize_4bit": ((), {**stored, "shape": [2, 24, 128], "dtype": torch.float16}),
         "dequantize_blockwise": (
             (codes, absmax, code, 64, torch.float32, *((nesting[0], code, nesting[1]) if nested else ())),
             {},
@@ -107,10 +109,9 @@ BAD_ARGUMENTS = [
     ("nested_map", lambda t: t[:16], "nested_map has 16 elements, but 256 are needed"),
     ("offset", lambda t: None, "must be given together"),
     ("packed", lambda t: t[1:], r"packed has 3071 bytes, but 3072 are needed for a weight of shape \[48, 128\]"),
-    ("shape", lambda _: [128, 48], r"input has shape \[4, 128\], but a weight of shape \[128, 48\] needs"),
-    ("shape", lambda _: [-48, -128], "no tensor has the shape"),
-    ("shape", lambda _: [2**57 + 48, 128], "no tensor has the shape"),
-    ("shape", lambda _: [6144], "must be a matrix"),
+    ("input", lambda t: t[:, :48], r"input has shape \[4, 48\], but a weight of shape \[48, 128\] needs"),
+    ("n", lambda _: -48, "no tensor has the shape"),
+    ("n", lambda _: 2**57 + 48, "no tensor has the shape"),
     ("blocksize", lambda _: 96, "power of two from 32 to 4096, not 96"),
     ("quant_type", lambda _: "int4", "'nf4' or 'fp4', not 'int4'"),
     ("input", lambda t: t.long(), "input must be float32, float16 or bfloat16, not Long"),

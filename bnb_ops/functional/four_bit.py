@@ -11,6 +11,7 @@ from bnb_ops.functional.maps import table
 from bnb_ops.functional.quant_state import NESTED_BLOCKSIZE_4BIT, QuantState, state_of
 
 DEFAULT_BLOCKSIZE = 64
+_linear = torch.ops.bnb.linear_4bit.default
 
 
 def quantize_4bit(
@@ -78,10 +79,14 @@ def check_4bit(packed: Tensor, state: QuantState) -> None:
 def linear_4bit(
     x: Tensor, packed: Tensor, state: QuantState, bias: Tensor | None, compute_dtype: torch.dtype | None
 ) -> Tensor:
+    if len(state.shape) != 2:
+        raise ValueError(f"the weight must be a matrix, but its shape is {list(state.shape)}")
     nested = state.nested_arguments(NESTED_BLOCKSIZE_4BIT)
-    return torch.ops.bnb.linear_4bit.default(
-        x, packed, state.absmax, state.shape, state.blocksize, state.quant_type, *nested, bias, compute_dtype
-    )
+    weight = (packed, state.absmax, *state.shape, state.blocksize, state.quant_type, *nested)
+    # Each argument costs the host time, and a dtype most, so those that change nothing are left out.
+    if compute_dtype not in (None, x.dtype, torch.float32):
+        return _linear(x, *weight, bias, compute_dtype)
+    return _linear(x, *weight) if bias is None else _linear(x, *weight, bias)
 
 
 def matmul_4bit(

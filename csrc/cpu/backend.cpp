@@ -1,6 +1,10 @@
 // The CPU backend: picks the instruction set, and each product's route.
 #include <atomic>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "cpu/detect.h"
 #include "cpu/kernels.h"
 
@@ -22,16 +26,42 @@ void run(Context& context, Arguments... arguments) {
   (kKernels[active_level]->*kKernel)(context, arguments...);
 }
 
+// Touching a large new tensor a small page at a time takes several times as long as filling it.
+void ask_for_huge_pages([[maybe_unused]] const Buffer& buffer, [[maybe_unused]] int64_t bytes) {
+#ifdef __linux__
+  constexpr int64_t page = 2 << 20;
+  const auto skipped = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(buffer.data) % page);
+  if (bytes >= 16 * page)
+    madvise(static_cast<char*>(buffer.data) + skipped, (bytes - skipped) / page * page, MADV_HUGEPAGE);
+#endif
+}
+
+void quantize_8bit(Context& context, const Quantize& args, Buffer map) {
+  ask_for_huge_pages(args.codes, args.count);
+  run<&Kernels::quantize_8bit>(context, args, map);
+}
+
+void dequantize_4bit(Context& context, const Dequantize4& args) {
+  ask_for_huge_pages(args.output, args.rows * args.columns * size_of(args.dtype));
+  run<&Kernels::dequantize_4bit>(context, args);
+}
+
+void dequantize_8bit(Context& context, const Dequantize8& args) {
+  ask_for_huge_pages(args.output, args.count * size_of(args.dtype));
+  run<&Kernels::dequantize_8bit>(context, args);
+}
+
 Route route_4bit(Context& context, const Product4& args) {
   const int level = active_level;
   // Without a dot product for them, torch's 16-bit GEMMs are far slower than its fp32 one.
   const bool native = args.dtype == DType::bf16 && level == kAvx512Bf16;
   // One lane's running sum is too long for fp32 accuracy.
   const int64_t fused_rows = level != kScalar ? kMaxFusedRows : args.dtype != DType::f32 ? 4 : 0;
-  return {.fused = !args.transposed && args.k % 32 == 0 && args.m <= fused_rows,
-          .panel_dtype = native ? DType::bf16 : DType::f32,
-          // A panel stays in cache. Panels of columns are wider, so that they read whole cache lines.
- .panel_bytes = greater(int64_t{context.threads} << 22, args.transposed ? 256 * args.n * (native ? 2 : 4) : 0)};
+  return {
+      .fused = !args.transposed && args.k % 32 == 0 && args.m <= fused_rows,
+      .panel_dtype = native ? DType::bf16 : DType::f32,
+      // A panel stays in cache. Panels of columns are wider, so that they read whole cache lines.
+      .panel_bytes = greater(int64_t{context.threads} << 22, args.transposed ? 256 * args.n * (native ? 2 : 4) : 0)};
 }
 
 constexpr Backend kBackend{
@@ -40,9 +70,9 @@ constexpr Backend kBackend{
     .cap = [](int level) { active_level = static_cast<int>(lesser(level, detect_level())); },
     .level = [](int /*device*/) { return active_level.load(); },
     .quantize_4bit = run<&Kernels::quantize_4bit>,
-    .quantize_8bit = run<&Kernels::quantize_8bit>,
-    .dequantize_4bit = run<&Kernels::dequantize_4bit>,
-    .dequantize_8bit = run<&Kernels::dequantize_8bit>,
+    .quantize_8bit = quantize_8bit,
+    .dequantize_4bit = dequantize_4bit,
+    .dequantize_8bit = dequantize_8bit,
     .route_4bit = route_4bit,
     .product_4bit = run<&Kernels::product_4bit>,
 };

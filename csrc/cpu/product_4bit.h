@@ -22,9 +22,7 @@ struct FloatDot {
   static BNB_INLINE Operand even(const uint8_t* from, const Table& table) {
     return V::pick(table, V::high_nibbles(V::load_bytes(from)));
   }
-  static BNB_INLINE Operand odd(const uint8_t* from, const Table& table) {
-    return V::pick(table, V::load_bytes(from));
-  }
+  static BNB_INLINE Operand odd(const uint8_t* from, const Table& table) { return V::pick(table, V::load_bytes(from)); }
   static BNB_INLINE Operand load(const Element* from) { return V::load(from); }
   static BNB_INLINE Operand accumulate(Operand sums, Operand a, Operand b) { return V::mul_add(a, b, sums); }
   template <class T>
@@ -121,7 +119,8 @@ class FusedProduct {
     const T* bias = static_cast<const T*>(args_.bias.data);
     for (int64_t row = 0; row < args_.m; ++row) {
       for (int64_t n = first_feature; n < lesser(first_feature + kGroup, args_.n); ++n) {
-        const float sum = sums[row / kTileRows][n - first_feature][row % kTileRows] + (bias != nullptr ? Scalar::load(bias + n) : 0.0F);
+        const float sum = sums[row / kTileRows][n - first_feature][row % kTileRows] +
+                          (bias != nullptr ? Scalar::load(bias + n) : 0.0F);
         Scalar::store(static_cast<T*>(args_.output.data) + row * args_.n + n, sum);
       }
     }
@@ -157,7 +156,8 @@ class FusedProduct {
         }
         BNB_UNROLL for (int r = 0; r < kRows; ++r) {
           const auto activations = Dot::load(x + (part * kRows + r) * Dot::kWidth);
-          BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) tile[f][r] = Dot::accumulate(tile[f][r], weights[f], activations);
+          BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) tile[f][r] =
+              Dot::accumulate(tile[f][r], weights[f], activations);
         }
       }
     }

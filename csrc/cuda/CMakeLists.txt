@@ -48,6 +48,7 @@ add_library(kernels_cuda MODULE
   device.cu
   quantize.cu
   dequantize.cu
+  hopper_costs.cpp
   product_4bit.cpp
   product_4bit_fp32.cu
   product_4bit_mma.cu

@@ -5,12 +5,10 @@
 #pragma once
 
 #include "cuda/launch.cuh"
+#include "cuda/product_4bit.h"
 #include "cuda/vectors.cuh"
 
 namespace bnb::cuda {
-
-// Kernels walk the reduction in steps of this many weights: a cache line of each row.
-constexpr int kStep = 256;
 
 // What a kernel is compiled for. Deciding these at run time doubles the instructions of its inner loop.
 template <class Element_, bool kNested_, bool kHalved_>

@@ -48,9 +48,9 @@ struct Ring {
   int stage = 0;
   uint32_t parity = 0;
 
-  __device__ __forceinline__ void advance() {
-    if (++stage < kStages) return;
-    stage = 0;
+  __device__ __forceinline__ void advance(int count = 1) {
+    if ((stage += count) < kStages) return;
+    stage -= kStages;
     parity ^= 1;
   }
 };
@@ -85,6 +85,11 @@ __device__ __forceinline__ void signal_ready() {
 template <int kThreads>
 __device__ __forceinline__ void wait_until_ready() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+__device__ __forceinline__ void sync_math() {
+  asm volatile("bar.sync 2, %0;" ::"n"(kThreads) : "memory");
 }
 
 template <int kRegisters>

@@ -1,12 +1,13 @@
 // Which kernel serves a 4-bit product.
 #include "cuda/product_4bit.h"
 
+#include "cuda/hopper_costs.h"
 #include "cuda/kernels.h"
 
 namespace bnb::cuda {
 namespace {
 
-enum class Family { kPanels, kFp32, kMma, kWgmma };
+enum class Family { kPanels, kFp32, kMma, kMmaOrWgmma };
 
 bool has_tensor_cores(const Gpu& gpu, DType dtype) {
   return dtype == DType::f16 || (dtype == DType::bf16 && gpu.level > kSm75);
@@ -19,7 +20,11 @@ Family choose(const Gpu& gpu, const Product4& args) {
   if (!has_tensor_cores(gpu, args.dtype) || args.k % 32 != 0) {
     return args.k % 8 == 0 && args.m <= 32 ? Family::kFp32 : Family::kPanels;
   }
-  if (gpu.hopper && args.n % 8 == 0 && args.m > 8) return args.m <= 1024 ? Family::kWgmma : Family::kPanels;
+  if (gpu.hopper && args.n % 8 == 0) {
+    // With this many rows, decoding once is a small price for cuBLAS's tiles.
+    const int64_t most_rows = args.n * args.k <= 8 << 20 ? 8192 : 2048;
+    return args.m <= most_rows ? Family::kMmaOrWgmma : Family::kPanels;
+  }
   return args.m <= 128 ? Family::kMma : Family::kPanels;
 }
 
@@ -36,11 +41,15 @@ Route route_4bit(Context& context, const Product4& args) {
 void product_4bit(Context& context, const Product4& args) {
   const Gpu gpu = use_gpu(context.device);
   const Family family = choose(gpu, args);
-#ifdef BNB_HOPPER
-  if (family == Family::kWgmma) return product_4bit_wgmma(context, gpu, args);
-#endif
   if (family == Family::kFp32) return product_4bit_fp32(context, args);
-  product_4bit_mma(context, gpu, args);
+#ifdef BNB_HOPPER
+  if (family == Family::kMmaOrWgmma && args.m > 4) {
+    const WgmmaChoice best = best_wgmma(gpu, args);
+    if (args.m > 16 || best.time < mma_time(gpu, args, plan_mma(gpu, args)))
+      return product_4bit_wgmma(context, gpu, args, best.plan);
+  }
+#endif
+  product_4bit_mma(context, gpu, args, plan_mma(gpu, args));
 }
 
 }  // namespace bnb::cuda

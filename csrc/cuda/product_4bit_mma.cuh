@@ -49,6 +49,12 @@ __device__ __forceinline__ void mma_16x8x16(float4& d, const uint32_t (&a)[4], u
 #undef BNB_SUMS
 }
 
+// The first `tall` bands have `tiles` tiles of 16 weight rows, and the rest one fewer.
+struct Bands {
+  int tiles;
+  int tall;
+};
+
 // A warp's way through the band. Warps take whole steps in turn, so that together they read memory in order,
 // and then share the items of the steps left over.
 template <int kWarps>
@@ -102,19 +108,15 @@ struct PendingItem {
   Vector<uint32_t, 4> words[2][2];  // [half][row]
   PendingStepScales<F> scales;
 
-  static __device__ __forceinline__ Vector<uint32_t, 2> rows(const Operands<T>& operands, int first_feature) {
+  __device__ __forceinline__ void load(const Operands<T>& operands, int first_feature, int step) {
     const uint32_t feature = first_feature + threadIdx.x % 32 / 4;
-    return {min(feature, operands.n - 1), min(feature + 8, operands.n - 1)};
-  }
-
-  __device__ __forceinline__ void load_half(const Operands<T>& operands, const Vector<uint32_t, 2>& rows, int step,
-                                            int half) {
-    const uint32_t group = min(group_of_lane(step, half), operands.groups - 1);
+    const uint32_t rows[2] = {min(feature, operands.n - 1), min(feature + 8, operands.n - 1)};
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      words[half][row] =
-          load_once(reinterpret_cast<const uint4*>(operands.packed) + (rows[row] * operands.groups + group));
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t group = rows[i / 2] * operands.groups + min(group_of_lane(step, i % 2), operands.groups - 1);
+      words[i % 2][i / 2] = load_once(reinterpret_cast<const uint4*>(operands.packed) + group);
     }
+    scales.load(operands, rows, step);
   }
 };
 
@@ -154,23 +156,23 @@ __device__ __forceinline__ void add_up_warps(const PartialSums<Tile>& partial, i
 
 template <class F, class Tile>
 __global__ void __launch_bounds__(Tile::kThreads, 1)
-    product_mma_kernel(const __grid_constant__ Operands<typename F::Element> operands, int band_tiles,
-                       int prefetch_bytes) {
+    product_mma_kernel(const __grid_constant__ Operands<typename F::Element> operands, Bands bands, bool early) {
   using T = typename F::Element;
   extern __shared__ __align__(16) uint8_t shared_bytes[];
   auto& tables = *reinterpret_cast<DecodeTables*>(shared_bytes);
   const PartialSums<Tile> partial{reinterpret_cast<float4*>(&tables + 1), PartialSums<Tile>::pairs_of(operands.m)};
   const int lane = threadIdx.x % 32;
-  const int first_feature = blockIdx.x * band_tiles * 16;
+  const int first_feature = 16 * (blockIdx.x * (bands.tiles - 1) + min(blockIdx.x, bands.tall));
   const int first_row = blockIdx.y * Tile::kRows;
-  const int tiles = min(band_tiles, (operands.n - first_feature + 15) / 16);
+  const int tiles = bands.tiles - (blockIdx.x < bands.tall ? 0 : 1);
 
-  if (prefetch_bytes > 0 && warp_index() == 0 && elect_one()) {
+  if (early && warp_index() == 0 && elect_one()) {
+    // About what the first items read. More would keep the scales and activations waiting behind it.
+    constexpr int64_t kPrefetchBytes = 32 << 10;
+    const int64_t row_bytes = operands.k / 2;
     prefetch_scales<F>(operands, first_feature, tiles * 16);
-    const int rows = min(tiles * 16, operands.n - first_feature);
-    if (prefetch_bytes > 1)
-      prefetch_to_l2(operands.packed + int64_t{first_feature} * (operands.k / 2),
-                     min(prefetch_bytes, rows * (operands.k / 2)));
+    prefetch_to_l2(operands.packed + first_feature * row_bytes,
+                   lesser(kPrefetchBytes, min(tiles * 16, operands.n - first_feature) * row_bytes));
   }
   Walk<Tile::kWarps> walk((operands.k + kStep - 1) / kStep, tiles);
   float4* const warp_sums = partial.sums + warp_index() * tiles * partial.per_tile();
@@ -179,7 +181,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
 #pragma unroll 1
     for (int i = lane; i < tiles * partial.per_tile(); i += 32) warp_sums[i] = {};
   };
-  if (prefetch_bytes > 1) prepare();
+  // The table fills while something else is awaited: the kernel ahead, or else the first loads.
+  if (early) prepare();
   await_previous_kernel();
 
   // L1 answers in order, so whatever is needed first is asked for first.
@@ -197,17 +200,13 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   };
   const float offset = offset_of<F>(operands.scales);
   const PendingMap<F> map(operands.scales);
-  PendingItem<F> item;
+  PendingItem<F> pending;
   if (walk.left > 0) {
-    const auto rows = item.rows(operands, first_feature + 16 * walk.tile);
-    item.scales.load(operands, rows.items, walk.step);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      item.load_half(operands, rows, walk.step, half);
-      load_activations(walk.step, half);
-    }
+    pending.load(operands, first_feature + 16 * walk.tile, walk.step);
+    load_activations(walk.step, 0);
+    load_activations(walk.step, 1);
   }
-  if (prefetch_bytes <= 1) prepare();
+  if (!early) prepare();
   map.store(tables);
   __syncthreads();
 
@@ -222,10 +221,10 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     for (int r = 0; r < Tile::kRowTiles; ++r) {
       if (has_sums) sums[r] = kept[r * 32];
     }
-    // Each register is loaded for the next item as soon as this one has used it.
-    const StepScales<F> scales = item.scales.value(tables, offset);
-    const auto rows = item.rows(operands, first_feature + 16 * walk.tile);
-    if (walk.left > 0) item.scales.load(operands, rows.items, walk.step);
+    // One counter tracks all of a warp's loads, so the next item's start only when this one's have ended.
+    const StepScales<F> scales = pending.scales.value(tables, offset);
+    const PendingItem<F> item = pending;
+    if (walk.left > 0) pending.load(operands, first_feature + 16 * walk.tile, walk.step);
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -246,7 +245,6 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
         }
       }
       if (walk.step != step && walk.left > 0) load_activations(walk.step, half);
-      if (walk.left > 0) item.load_half(operands, rows, walk.step, half);
     }
 #pragma unroll
     for (int r = 0; r < Tile::kRowTiles; ++r) {
@@ -264,11 +262,12 @@ int mma_shared_bytes(int64_t rows, int band_tiles) {
 }
 
 template <class F, class Tile>
-void launch_mma(Context& context, const Gpu& gpu, const Product4& args, int band_tiles, int prefetch_bytes) {
-  const dim3 blocks(unsigned(ceil_div(args.n, 16 * band_tiles)), unsigned(ceil_div(args.m, Tile::kRows)));
-  launch<product_mma_kernel<F, Tile>>(
-      context, {blocks, Tile::kThreads, mma_shared_bytes<Tile>(args.m, band_tiles), gpu.level == kSm90},
-      Operands<typename F::Element>(args), band_tiles, prefetch_bytes);
+void launch_mma(Context& context, const Gpu& gpu, const Product4& args, int band_count) {
+  const int tiles = int(ceil_div(args.n, 16));
+  const Bands bands{int(ceil_div(tiles, band_count)), (tiles - 1) % band_count + 1};
+  const Grid grid{dim3(band_count, unsigned(ceil_div(args.m, Tile::kRows))), Tile::kThreads,
+                  mma_shared_bytes<Tile>(args.m, bands.tiles), gpu.level == kSm90};
+  launch<product_mma_kernel<F, Tile>>(context, grid, Operands<typename F::Element>(args), bands, grid.early);
 }
 
 }  // namespace bnb::cuda

@@ -1,27 +1,23 @@
-// The Hopper product's tile, and how its steps are shared out.
+// Compiles the Hopper product for each of its tiles.
 #include "cuda/product_4bit.h"
 #include "cuda/product_4bit_wgmma.cuh"
 
 namespace bnb::cuda {
 namespace {
 
-template <class Tile>
-void launch_tile(Context& context, const Gpu& gpu, const Product4& args) {
-  const int64_t tiles = ceil_div(args.m, Tile::kRows) * ceil_div(args.n, Tile::kFeatures);
-  const int64_t steps = ceil_div(args.k, kStep);
-  const int64_t block_steps = 2 * tiles > gpu.multiprocessors ? steps * ceil_div(tiles, gpu.multiprocessors)
-                                                              : ceil_div(steps, gpu.multiprocessors / tiles);
-  with_format(args, [&]<class F>(F) { launch_wgmma<F, Tile>(context, gpu, args, int(block_steps), 256); });
+template <int kShape = 0>
+void launch_shape(Context& context, const Gpu& gpu, const Product4& args, const WgmmaPlan& plan) {
+  if constexpr (kShape < std::extent_v<decltype(kWgmmaShapes)>) {
+    if (plan.shape != kShape) return launch_shape<kShape + 1>(context, gpu, args, plan);
+    using Tile = WgmmaTile<kWgmmaShapes[kShape].rows, kWgmmaShapes[kShape].features>;
+    with_format(args, [&]<class F>(F) { launch_wgmma<F, Tile>(context, gpu, args, plan.block_steps); });
+  }
 }
 
 }  // namespace
 
-void product_4bit_wgmma(Context& context, const Gpu& gpu, const Product4& args) {
-  if (args.m <= 16) return launch_tile<WgmmaTile<16, 2, 256, 2, 108, 96>>(context, gpu, args);
-  if (args.m <= 32) return launch_tile<WgmmaTile<32, 2, 256, 2, 132, 128>>(context, gpu, args);
-  if (args.m <= 64) return launch_tile<WgmmaTile<64, 2, 256, 2>>(context, gpu, args);
-  if (args.m <= 128) return launch_tile<WgmmaTile<128, 2, 128, 2>>(context, gpu, args);
-  launch_tile<WgmmaTile<256, 2, 64, 1, 226>>(context, gpu, args);
+void product_4bit_wgmma(Context& context, const Gpu& gpu, const Product4& args, const WgmmaPlan& plan) {
+  launch_shape(context, gpu, args, plan);
 }
 
 }  // namespace bnb::cuda

@@ -8,35 +8,43 @@
 
 namespace bnb::cuda {
 
-template <int kRows_, int kGroups_, int kDepth_, int kBurst_, int kBudget = 208, int kRegisters_ = 0>
+template <int kRows_, int kFeatures_>
 struct WgmmaTile {
-  static constexpr int kRows = kRows_;      // activation rows
-  static constexpr int kGroups = kGroups_;  // math warpgroups
-  static constexpr int kDepth = kDepth_;    // weights of a row in one stage
-  static constexpr int kBurst = kBurst_;    // groups of 32 weights between waits for the tensor cores
-  static constexpr int kFeatures = 64 * kGroups;
-  static constexpr int kMathThreads = 128 * kGroups;
-  static constexpr bool kTrades = kRegisters_ == 0;
-  static constexpr int kThreads = kMathThreads + (kTrades ? 128 : 32);
-  static constexpr int kRegisters = kTrades ? 65536 / kThreads / 8 * 8 : kRegisters_;
-  static constexpr int kLoaderRegisters = 24;
-  static constexpr int kMathRegisters = (65536 / kThreads / 8 * 8 * (kGroups + 1) - kLoaderRegisters) / kGroups / 8 * 8;
+  static constexpr int kRows = kRows_;
+  static constexpr int kFeatures = kFeatures_;
+  // With few rows decoding is all the work, and it needs more warps to hide its latency: teams take steps in turn.
+  static constexpr int kTeams = kRows * kFeatures <= 4096 ? 2 : 1;
+  static constexpr int kTeamThreads = 2 * kFeatures;
+  static constexpr int kMathThreads = kTeams * kTeamThreads;
+  // Only the widest tile needs a whole loading warpgroup, for the registers that it gives away.
+  static constexpr bool kTradesRegisters = kRows > 192;
+  static constexpr int kThreads = kMathThreads + (kTradesRegisters ? 128 : 32);
+  // The narrow tiles leave room for the kernel that gathers pieces, so that it starts early.
+  static constexpr int kRegisters = kRows <= 16 ? 80 : kRows <= 32 ? 96 : kRows <= 64 ? 136 : kRows <= 128 ? 152 : 168;
+
+  static constexpr int kDepth = kRows <= 64 ? 256 : kRows <= 128 ? 128 : 64;  // weights of a row in one stage
+  static constexpr int kBurst = kRows <= 16 || kRows > 128 ? 1 : 2;           // groups of 32 weights in one commit
 
   struct alignas(1024) Stage {
     uint8_t activations[kDepth / 64][kRows * 128];
     uint8_t weights[kFeatures * kDepth / 2];
   };
-  // What is left of the 227 KB is L1, where the scales wait.
-  static constexpr int kStages = int(lesser(((kBudget << 10) - sizeof(DecodeTables)) / sizeof(Stage), 8));
+  // More stages than this only delay the first, which queues behind the others' loads.
+  static constexpr int kStages =
+      int(lesser(((kRows > 192 ? 192 : 175) << 10) / sizeof(Stage), kRows == 32 ? 4 : 6)) / kTeams * kTeams;
 
   struct Shared {
     Stage stages[kStages];
     DecodeTables tables;
+    float4 second_team[kTeams > 1 ? kRows / 8 * kTeamThreads : 1];
     Barrier full[kStages];
     Barrier empty[kStages];
   };
-  static_assert(kStep % kDepth == 0 && kDepth % (32 * kBurst) == 0 && kStages >= 2);
+  static_assert(kTeams == 1 || kDepth == kStep, "a stage must always belong to the same team");
 };
+
+template <class Tile>
+using Sums = float[Tile::kRows / 2];
 
 struct WgmmaMatrices {
   CUtensorMap weights;
@@ -66,12 +74,114 @@ __device__ __forceinline__ void load_stages(typename Tile::Shared& shared, const
 }
 
 // A thread's two rows of the A operand are neighbours in the weight, so that it stores pairs.
-__device__ __forceinline__ int feature_in_tile() { return threadIdx.x / 4 * 2; }
+template <class Tile>
+__device__ __forceinline__ int feature_in_tile() {
+  return threadIdx.x % Tile::kTeamThreads / 4 * 2;
+}
+
+// One math thread's side of the ring.
+template <class F, class Tile>
+class StageMultiplier {
+  using T = typename F::Element;
+  using Words = Vector<uint32_t, 4>[2 * Tile::kBurst];  // [group][row]
+  static constexpr int kGroupsInStage = Tile::kDepth / 32;
+
+ public:
+  __device__ __forceinline__ StageMultiplier(typename Tile::Shared& shared, int team)
+      : shared_(shared), decode_(shared.tables), ring_{.stage = team} {}
+
+  __device__ __forceinline__ void multiply_step(Sums<Tile>& sums, const StepScales<F>& scales) {
+    // wgmma fixes the order of k: a lane needs one byte of every word, so a quad reads the same words.
+    const uint32_t selector = decode_.selector(threadIdx.x % 4);
+    Pair<T> scale;
+    Words words[2];
+#pragma unroll
+    for (int burst = 0; burst < kStep / 32 / Tile::kBurst; ++burst) {
+      const auto& stage = shared_.stages[ring_.stage];
+      const int first_group = burst * Tile::kBurst % kGroupsInStage;
+      const bool ends_stage = first_group + Tile::kBurst == kGroupsInStage;
+      if (first_group == 0) {
+        shared_.full[ring_.stage].wait(ring_.parity);
+        read(stage, 0, words[burst % 2]);
+      }
+      if (!ends_stage) read(stage, first_group + Tile::kBurst, words[(burst + 1) % 2]);
+
+      uint32_t a[2 * Tile::kBurst][4];
+#pragma unroll
+      for (int g = 0; g < Tile::kBurst; ++g) {
+        const int group = burst * Tile::kBurst + g;
+        if (group % 2 == 0 || F::kHalved) scale = as_pair<T>(scales.of_half(group / 2, group % 2));
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          a[2 * g + i / 4][i % 4] = decode_(words[burst % 2][2 * g + i % 2][i / 2], selector, of_row(scale, i % 2));
+        }
+      }
+
+      const uint64_t b = operand_at(shared_address(stage.activations));
+      wgmma_begin();
+#pragma unroll
+      for (int i = 0; i < 2 * Tile::kBurst; ++i) {
+        const int k = first_group * 32 + 16 * i;
+        wgmma<T, Tile::kRows>(sums, a[i], b + (k / 64 * sizeof(stage.activations[0]) + k % 64 * 2) / 16);
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (first_group == 0) release();
+      if (ends_stage) {
+        in_flight_ = ring_.stage;
+        ring_.advance(Tile::kTeams);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void finish(Sums<Tile>& sums) {
+    wgmma_wait<0>();
+    pin(sums);
+    release();
+    in_flight_ = -1;
+  }
+
+ private:
+  static __device__ __forceinline__ void read(const typename Tile::Stage& stage, int first_group, Words& words) {
+    constexpr int kRowBytes = Tile::kDepth / 2;
+#pragma unroll
+    for (int i = 0; i < 2 * Tile::kBurst; ++i) {
+      const uint32_t byte =
+          swizzle<kRowBytes>((feature_in_tile<Tile>() + i % 2) * kRowBytes) ^ (first_group + i / 2) * 16;
+      words[i] = *reinterpret_cast<const Vector<uint32_t, 4>*>(stage.weights + byte);
+    }
+  }
+
+  __device__ __forceinline__ void release() {
+    if (in_flight_ >= 0 && threadIdx.x % 32 == 0) shared_.empty[in_flight_].arrive();
+  }
+
+  typename Tile::Shared& shared_;
+  PairDecoder<T> decode_;
+  Ring<Tile::kStages> ring_;
+  int in_flight_ = -1;  // the stage that the tensor cores may still be reading
+};
+
+template <class Tile>
+__device__ __forceinline__ void add_second_team(typename Tile::Shared& shared, Sums<Tile>& sums, int team) {
+  float4* handed = shared.second_team + threadIdx.x % Tile::kTeamThreads;
+#pragma unroll
+  for (int i = 0; i < Tile::kRows / 2 && team == 1; i += 4) {
+    handed[i / 4 * Tile::kTeamThreads] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+  }
+  sync_math<Tile::kMathThreads>();
+#pragma unroll
+  for (int i = 0; i < Tile::kRows / 2 && team == 0; i += 4) {
+    const float4 part = handed[i / 4 * Tile::kTeamThreads];
+    sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
+  }
+  sync_math<Tile::kMathThreads>();
+}
 
 template <class T, class Tile>
-__device__ __forceinline__ void store_sums(const float (&sums)[Tile::kRows / 2], const Operands<T>& operands,
+__device__ __forceinline__ void store_sums(const Sums<Tile>& sums, const Operands<T>& operands,
                                            const Schedule& schedule, const Schedule::Segment& segment) {
-  const int feature = schedule.first_feature(segment.tile) + feature_in_tile();
+  const int feature = schedule.first_feature(segment.tile) + feature_in_tile<Tile>();
   const int row_in_tile = threadIdx.x % 4 * 2;
   const int row = schedule.first_row(segment.tile) + row_in_tile;
   if (feature >= operands.n) return;
@@ -87,123 +197,71 @@ __device__ __forceinline__ void store_sums(const float (&sums)[Tile::kRows / 2],
     store(operands.output + int64_t{row} * operands.n + feature, operands.n, operands.bias_at(feature),
           operands.bias_at(feature + 1));
   } else {
-    store(schedule.piece(blockIdx.x, segment.tile) + row_in_tile * Tile::kFeatures + feature_in_tile(), Tile::kFeatures,
-          -0.0F, -0.0F);
+    float* piece = schedule.piece(blockIdx.x, segment.tile);
+    store(piece + row_in_tile * Tile::kFeatures + feature_in_tile<Tile>(), Tile::kFeatures, -0.0F, -0.0F);
   }
 }
 
 template <class F, class Tile, class T = typename F::Element>
 __device__ __forceinline__ void multiply_stages(typename Tile::Shared& shared, const Operands<T>& operands,
                                                 const Schedule& schedule) {
-  constexpr int kRowBytes = Tile::kDepth / 2;
-  constexpr int kGroupsInStage = Tile::kDepth / 32;
-  const PairDecoder<T> decode(shared.tables);
-  // wgmma fixes the order of k: a lane needs one byte of every word, so a quad reads the same words.
-  const uint32_t selector = decode.selector(threadIdx.x % 4);
+  const int team = Tile::kTeams > 1 ? warp_index() / (Tile::kTeamThreads / 32) : 0;
+  StageMultiplier<F, Tile> multiplier(shared, team);
   const float offset = offset_of<F>(operands.scales);
-  Ring<Tile::kStages> ring;
   bool first_segment = true;
+  int lead = team;  // steps from a segment's start to this team's first
 
   schedule.for_each_segment([&](const Schedule::Segment& segment) {
-    const int feature = schedule.first_feature(segment.tile) + feature_in_tile();
-    const uint32_t rows[2] = {uint32_t(min(feature, operands.n - 1)), uint32_t(min(feature + 1, operands.n - 1))};
+    const uint32_t feature = schedule.first_feature(segment.tile) + feature_in_tile<Tile>();
+    const uint32_t rows[2] = {min(feature, operands.n - 1), min(feature + 1, operands.n - 1)};
+    int step = segment.first_step + lead;
     PendingStepScales<F> pending;
-    pending.load(operands, rows, segment.first_step);
+    pending.load(operands, rows, step);
     if (first_segment) {
       PendingMap<F>(operands.scales).store(shared.tables);
       wait_until_ready<Tile::kMathThreads + 32>();
       first_segment = false;
     }
 
-    float sums[Tile::kRows / 2] = {};
+    Sums<Tile> sums = {};
     pin(sums);
-    int finished_stage = -1;
-    const auto release = [&] {
-      if (finished_stage >= 0 && threadIdx.x % 32 == 0) shared.empty[finished_stage].arrive();
-    };
-    for (int step = segment.first_step; step < segment.end_step; ++step) {
+    for (; step < segment.end_step; step += Tile::kTeams) {
       const StepScales<F> scales = pending.value(shared.tables, offset);
-      pending.load(operands, rows, step + 1);
-      Pair<T> scale;
-      Vector<uint32_t, 4> words[2][2 * Tile::kBurst];
-#pragma unroll
-      for (int first_group = 0; first_group < kStep / 32; first_group += Tile::kBurst) {
-        const auto& stage = shared.stages[ring.stage];
-        if (first_group % kGroupsInStage == 0) shared.full[ring.stage].wait(ring.parity);
-
-        const auto read = [&](int burst_group) {
-#pragma unroll
-          for (int i = 0; i < 2 * Tile::kBurst; ++i) {
-            const uint32_t byte = swizzle<kRowBytes>((feature_in_tile() + i % 2) * kRowBytes) ^
-                                  (burst_group + i / 2) % kGroupsInStage * 16;
-            words[burst_group / Tile::kBurst % 2][i] =
-                *reinterpret_cast<const Vector<uint32_t, 4>*>(stage.weights + byte);
-          }
-        };
-        // Within a stage, packed words are read one burst ahead.
-        if (first_group % kGroupsInStage == 0) read(first_group);
-        if ((first_group + Tile::kBurst) % kGroupsInStage != 0) read(first_group + Tile::kBurst);
-
-        uint32_t a[2 * Tile::kBurst][4];
-#pragma unroll
-        for (int g = 0; g < Tile::kBurst; ++g) {
-          const int group = first_group + g;
-          if (group % 2 == 0 || F::kHalved) scale = as_pair<T>(scales.of_half(group / 2, group % 2));
-#pragma unroll
-          for (int i = 0; i < 8; ++i) {
-            const int row = i % 2;
-            const uint32_t word = words[first_group / Tile::kBurst % 2][2 * g + row][i / 2];
-            a[2 * g + i / 4][i % 4] = decode(word, selector, of_row(scale, row));
-          }
-        }
-
-        const uint64_t b = operand_at(shared_address(stage.activations));
-        wgmma_begin();
-#pragma unroll
-        for (int i = 0; i < 2 * Tile::kBurst; ++i) {
-          const int k = first_group % kGroupsInStage * 32 + 16 * i;
-          wgmma<T, Tile::kRows>(sums, a[i], b + (k / 64 * sizeof(stage.activations[0]) + k % 64 * 2) / 16);
-        }
-        wgmma_commit();
-        wgmma_wait<1>();
-        if (first_group % kGroupsInStage == 0) release();
-        if ((first_group + Tile::kBurst) % kGroupsInStage == 0) {
-          finished_stage = ring.stage;
-          ring.advance();
-        }
-      }
+      pending.load(operands, rows, step + Tile::kTeams);
+      multiplier.multiply_step(sums, scales);
     }
-    wgmma_wait<0>();
-    pin(sums);
-    release();
-    store_sums<T, Tile>(sums, operands, schedule, segment);
+    multiplier.finish(sums);
+    if constexpr (Tile::kTeams > 1) {
+      lead = step - segment.end_step;
+      add_second_team<Tile>(shared, sums, team);
+    }
+    if (team == 0) store_sums<T, Tile>(sums, operands, schedule, segment);
   });
 }
 
 template <class F, class Tile>
 __global__ void __maxnreg__(Tile::kRegisters)
     product_wgmma_kernel(const __grid_constant__ WgmmaMatrices matrices,
-                         const __grid_constant__ Operands<typename F::Element> operands, const Schedule schedule,
-                         int prefetch_depth) {
+                         const __grid_constant__ Operands<typename F::Element> operands, const Schedule schedule) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<typename Tile::Shared*>(shared_bytes);
 
   // Until the kernel ahead has ended, each role prepares what it can.
-  if (const int helper = warp_index() - Tile::kMathThreads / 32; helper >= 0) {
-    if constexpr (Tile::kTrades) give_up_registers<Tile::kLoaderRegisters>();
-    if (helper > 0) return;
-    const Schedule::Segment first = schedule.segment_at(blockIdx.x * schedule.block_steps);
-    const int first_feature = schedule.first_feature(first.tile);
+  if (const int loader = warp_index() - Tile::kMathThreads / 32; loader >= 0) {
+    if constexpr (Tile::kTradesRegisters) give_up_registers<24>();
+    if (loader > 0) return;
     if (elect_one()) {
+      const Schedule::Segment first = schedule.segment_at(blockIdx.x * schedule.block_steps);
+      const int first_feature = schedule.first_feature(first.tile);
       prefetch_description(matrices.weights);
       prefetch_description(matrices.activations);
       prefetch_scales<F>(operands, first_feature, Tile::kFeatures);
-      const int end = min(first.end_step * kStep, first.first_step * kStep + prefetch_depth);
-      for (int k = first.first_step * kStep; k < end; k += Tile::kDepth)
-        prefetch_box(matrices.weights, first_feature, k / 2);
+      for (int team = 0; team < Tile::kTeams; ++team) {
+        prefetch_box(matrices.weights, first_feature, (first.first_step + team) * (kStep / 2));
+      }
       for (int stage = 0; stage < Tile::kStages; ++stage) {
         shared.full[stage].init(1);
-        shared.empty[stage].init(Tile::kMathThreads / 32);
+        shared.empty[stage].init(Tile::kTeamThreads / 32);
       }
       publish_to_async_units();
     }
@@ -212,7 +270,7 @@ __global__ void __maxnreg__(Tile::kRegisters)
     await_previous_kernel();
     if (elect_one()) load_stages<Tile>(shared, matrices, schedule);
   } else {
-    if constexpr (Tile::kTrades) take_registers<Tile::kMathRegisters>();
+    if constexpr (Tile::kTradesRegisters) take_registers<240>();
     shared.tables.template fill_pairs<Tile::kMathThreads>(operands);
     await_previous_kernel();
     multiply_stages<F, Tile>(shared, operands, schedule);
@@ -220,21 +278,14 @@ __global__ void __maxnreg__(Tile::kRegisters)
 }
 
 template <class F, class Tile, class T = typename F::Element>
-void launch_wgmma(Context& context, const Gpu& gpu, const Product4& args, int block_steps, int prefetch_depth) {
+void launch_wgmma(Context& context, const Gpu& gpu, const Product4& args, int block_steps) {
   const Operands<T> operands(args);
-  const int row_tiles = int(ceil_div(args.m, Tile::kRows));
-  Schedule schedule{.tile_features = Tile::kFeatures,
-                    .tile_rows = Tile::kRows,
-                    .row_tiles = row_tiles,
-                    .tiles = row_tiles * int(ceil_div(args.n, Tile::kFeatures)),
-                    .tile_steps = int(ceil_div(args.k, kStep)),
-                    .block_steps = block_steps};
+  Schedule schedule(args.m, args.n, ceil_div(args.k, kStep), Tile::kRows, Tile::kFeatures, block_steps);
   allocate_pieces(context, schedule);
   const WgmmaMatrices matrices{describe_matrix(operands.packed, args.n, args.k / 2, Tile::kFeatures, Tile::kDepth / 2),
                                describe_matrix(operands.input, args.m, args.k * 2, Tile::kRows, 128)};
-  launch<product_wgmma_kernel<F, Tile>>(
-      context, {unsigned(schedule.blocks()), Tile::kThreads, sizeof(typename Tile::Shared), true}, matrices, operands,
-      schedule, prefetch_depth);
+  const Grid grid{unsigned(schedule.blocks()), Tile::kThreads, sizeof(typename Tile::Shared), true};
+  launch<product_wgmma_kernel<F, Tile>>(context, grid, matrices, operands, schedule);
   gather_pieces<T>(context, gpu, schedule, {operands.output, operands.bias, operands.m, operands.n});
 }
 

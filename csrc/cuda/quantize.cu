@@ -1,17 +1,16 @@
 // Floats to 4-bit and 8-bit codes in one pass: a thread block holds whole blocks in its registers.
+#include "cuda/code_search.cuh"
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
 #include "cuda/vectors.cuh"
-#include "format/nearest.h"
 
 namespace bnb::cuda {
 namespace {
 
 constexpr int kWidth = 8;   // consecutive elements of a thread
 constexpr int kChunks = 4;  // such runs in a thread; a warp's chunk is 2^8 elements
-constexpr int kWarps = 4;
-constexpr int kSpan = kWidth * kChunks * 32 * kWarps;
-static_assert(kSpan == 1 << kMaxBlockShift);
+constexpr int kPerThread = kWidth * kChunks;
+static_assert(kPerThread * 128 == 1 << kMaxBlockShift, "four warps hold the largest block");
 
 using Values = Vector<float, kWidth>;
 
@@ -36,13 +35,15 @@ template <bool kSignBit>
 struct Encode4 {
   using Setup = Buckets;
   static constexpr int kBits = 4;
+  static constexpr int kThreads = 128;
+  static constexpr int kBlocksPerSm = 0;  // no limit: a thread block takes one span
   float cut;
   uint32_t codes;
 
   __device__ explicit Encode4(const Buckets& buckets)
       : cut(buckets.cuts[threadIdx.x % 32]), codes(buckets.codes[threadIdx.x % 32]) {}
 
-  __device__ __forceinline__ Vector<uint32_t, 1> operator()(const Values& values) const {
+  __device__ __forceinline__ Vector<uint32_t, 1> operator()(const Values& values, float /*reciprocal*/) const {
     uint32_t word = 0;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
@@ -57,28 +58,31 @@ struct Encode4 {
   }
 };
 
+// A large input repays a table, which a few large thread blocks then use for many spans.
+template <bool kLarge>
 struct Encode8 {
   using Setup = const float*;
   static constexpr int kBits = 8;
-  const float* nodes;
+  static constexpr int kThreads = kLarge ? 512 : 128;
+  static constexpr int kBlocksPerSm = kLarge ? 2 : 0;
+  const CodeSearch* search;
+  bool tabulated;
 
   __device__ explicit Encode8(const float* map) {
-    __shared__ float tree[256];
-    for (int node = 1 + threadIdx.x; node < 256; node += blockDim.x) tree[node] = map_cut(map, cut_at_node(node, 8));
-    __syncthreads();
-    nodes = tree;
+    __shared__ CodeSearch shared;
+    tabulated = shared.fill(map, kLarge);
+    search = &shared;
   }
 
-  __device__ __forceinline__ Vector<uint32_t, 2> operator()(const Values& values) const {
-    Vector<uint32_t, 2> words{};
+  __device__ __forceinline__ Vector<uint32_t, 2> operator()(const Values& values, float reciprocal) const {
+    if constexpr (!kLarge) {
+      Vector<uint32_t, 2> words{};
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      uint32_t node = 1;
-#pragma unroll
-      for (int level = 0; level < 8; ++level) node = 2 * node + (values[i] > nodes[node] ? 1 : 0);
-      words[i / 4] += (node - 256) << 8 * (i % 4);
+      for (int i = 0; i < kWidth; ++i) words[i / 4] |= search->by_bisection(values[i]) << 8 * (i % 4);
+      return words;
     }
-    return words;
+    const bool fast = tabulated && normalizes(reciprocal);
+    return {search->four_codes(values.items, fast), search->four_codes(values.items + 4, fast)};
   }
 };
 
@@ -95,40 +99,44 @@ __device__ __forceinline__ void spread_over_blocks(uint32_t (&largest)[kChunks],
   uint32_t high = max(largest[2], largest[3]);
   if (block_shift > 9) low = high = max(low, high);
   if (block_shift > 10) {
-    __shared__ uint32_t of_warp[kWarps];
+    __shared__ uint32_t of_warp[32];
     const unsigned warp = threadIdx.x / 32;
     if (threadIdx.x % 32 == 0) of_warp[warp] = low;
     __syncthreads();
     low = max(low, of_warp[warp ^ 1]);
     if (block_shift > 11) low = max(low, max(of_warp[warp ^ 2], of_warp[warp ^ 3]));
     high = low;
+    __syncthreads();
   }
   largest[0] = largest[1] = low;
   largest[2] = largest[3] = high;
 }
 
 template <class T, class Encode>
-__global__ void __launch_bounds__(kWarps * 32)
-    quantize_kernel(Quantize args, bool aligned, const __grid_constant__ typename Encode::Setup setup) {
-  const int64_t start = int64_t{blockIdx.x} * kSpan;
-  const int count = int(lesser(kSpan, args.count - start));
-  const bool whole = aligned && count == kSpan;
+__device__ __forceinline__ void quantize_span(const Quantize& args, int64_t start, bool aligned, const Encode& encode) {
+  const int count = int(lesser(Encode::kThreads * kPerThread, args.count - start));
+  const bool whole = aligned && count == Encode::kThreads * kPerThread;
   const int first = threadIdx.x / 32 * (kChunks * 256) + threadIdx.x % 32 * kWidth;
   const T* input = static_cast<const T*>(args.input.data) + start;
 
   Values values[kChunks];
-  if (whole && args.offset.data == nullptr) {
+  if (whole) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) values[chunk] = load_floats<kWidth>(input + first + chunk * 256);
   } else {
-    const float offset = args.offset.data != nullptr ? *static_cast<const float*>(args.offset.data) : 0.0F;
 #pragma unroll
-    for (int i = 0; i < kChunks * kWidth; ++i) {
+    for (int i = 0; i < kPerThread; ++i) {
       const int element = first + i / kWidth * 256 + i % kWidth;
-      values[i / kWidth][i % kWidth] = element < count ? float(input[element]) - offset : 0.0F;
+      values[i / kWidth][i % kWidth] = element < count ? float(input[element]) : 0.0F;
     }
   }
-  const Encode encode(setup);
+  if (args.offset.data != nullptr) {
+    const float offset = *static_cast<const float*>(args.offset.data);
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      if (first + i / kWidth * 256 + i % kWidth < count) values[i / kWidth][i % kWidth] -= offset;
+    }
+  }
 
   uint32_t largest[kChunks] = {};
 #pragma unroll
@@ -147,7 +155,7 @@ __global__ void __launch_bounds__(kWarps * 32)
     const float reciprocal = block_reciprocal(absmax, args.exact_zeros);
 #pragma unroll
     for (float& value : values[chunk].items) value = __fmul_rn(value, reciprocal);
-    auto words = encode(values[chunk]);
+    auto words = encode(values[chunk], reciprocal);
     uint8_t* codes = static_cast<uint8_t*>(args.codes.data) + (start + element) / 8 * Encode::kBits;
     if (whole) {
       *reinterpret_cast<decltype(words)*>(codes) = words;
@@ -160,14 +168,24 @@ __global__ void __launch_bounds__(kWarps * 32)
   }
 }
 
+template <class T, class Encode>
+__global__ void __launch_bounds__(Encode::kThreads, Encode::kBlocksPerSm)
+    quantize_kernel(Quantize args, bool aligned, const __grid_constant__ typename Encode::Setup setup) {
+  constexpr int64_t kSpan = Encode::kThreads * kPerThread;
+  const Encode encode(setup);
+  for (int64_t start = blockIdx.x * kSpan; start < args.count; start += gridDim.x * kSpan) {
+    quantize_span<T>(args, start, aligned, encode);
+    if constexpr (Encode::kBlocksPerSm == 0) break;
+  }
+}
+
 template <class Encode>
 void quantize(Context& context, const Quantize& args, const typename Encode::Setup& setup) {
-  use_gpu(context.device);
+  const int resident = use_gpu(context.device).multiprocessors * Encode::kBlocksPerSm;
+  const int64_t spans = ceil_div(args.count, Encode::kThreads * kPerThread);
+  const Grid grid{unsigned(resident > 0 ? lesser(spans, resident) : spans), Encode::kThreads};
   const bool aligned = is_aligned(args.input, 16) && is_aligned(args.codes, 8);
-  with_dtype(args.dtype, [&]<class T>(T) {
-    launch<quantize_kernel<T, Encode>>(context, {unsigned(ceil_div(args.count, kSpan)), kWarps * 32}, args, aligned,
-                                       setup);
-  });
+  with_dtype(args.dtype, [&]<class T>(T) { launch<quantize_kernel<T, Encode>>(context, grid, args, aligned, setup); });
 }
 
 }  // namespace
@@ -177,7 +195,8 @@ void quantize_4bit(Context& context, const Quantize& args, const Codebook4& code
 }
 
 void quantize_8bit(Context& context, const Quantize& args, Buffer map) {
-  quantize<Encode8>(context, args, static_cast<const float*>(map.data));
+  (args.count >= 1 << 21 ? quantize<Encode8<true>> : quantize<Encode8<false>>)(context, args,
+                                                                               static_cast<const float*>(map.data));
 }
 
 }  // namespace bnb::cuda

@@ -15,7 +15,15 @@ struct Schedule {
   int tiles;
   int tile_steps;
   int block_steps;
-  float* pieces;  // [blocks + tiles - 1][tile_rows][tile_features]
+  float* pieces = nullptr;  // [blocks + tiles - 1][tile_rows][tile_features]
+
+  Schedule(int64_t rows, int64_t features, int64_t steps, int tile_rows, int tile_features, int block_steps)
+      : tile_features(tile_features),
+        tile_rows(tile_rows),
+        row_tiles(int(ceil_div(rows, tile_rows))),
+        tiles(row_tiles * int(ceil_div(features, tile_features))),
+        tile_steps(int(steps)),
+        block_steps(block_steps) {}
 
   struct Segment {
     int tile;
@@ -61,7 +69,7 @@ struct Result {
 constexpr int kGatherThreads = 128;
 
 template <class T>
-__global__ void __launch_bounds__(kGatherThreads) gather_pieces_kernel(Schedule schedule, Result<T> result) {
+__global__ void __launch_bounds__(kGatherThreads, 16) gather_pieces_kernel(Schedule schedule, Result<T> result) {
   const int tile = blockIdx.x;
   const int first_block = tile * schedule.tile_steps / schedule.block_steps;
   const int last_block = ((tile + 1) * schedule.tile_steps - 1) / schedule.block_steps;
@@ -80,7 +88,7 @@ __global__ void __launch_bounds__(kGatherThreads) gather_pieces_kernel(Schedule 
     for (int i = 0; i < 4; ++i) sums[i] = float(result.bias[feature + i]);
   }
   // Loads go out in batches: one at a time, each would wait for L2.
-  constexpr int kBatch = 8;
+  constexpr int kBatch = 4;
   for (int block = first_block; block <= last_block; block += kBatch) {
     Vector<float, 4> pieces[kBatch] = {};
 #pragma unroll

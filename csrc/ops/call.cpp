@@ -39,7 +39,8 @@ void* current_stream(c10::Device device) {
 }  // namespace
 
 Call::Call(c10::Device device)
-    : Context{device.index(), nullptr, device.is_cpu() ? at::get_num_threads() : 1, allocate_workspace, run_on_torch_threads},
+    : Context{device.index(), nullptr, device.is_cpu() ? at::get_num_threads() : 1, allocate_workspace,
+              run_on_torch_threads},
       backend_(backend_for(device)),
       guard_(device) {
   stream = current_stream(device);

@@ -16,7 +16,6 @@ c10::SymDimVector check(const LinearCall& linear) {
   const c10::SymIntArrayRef shape = linear.weight.shape;
   check_float(op, "input", input.scalar_type());
   if (linear.compute_dtype) check_float(op, "compute_dtype", *linear.compute_dtype);
-  TORCH_CHECK(shape.size() == 2, op, ": the weight must be a matrix, but its shape is ", shape);
   linear.weight.check(op, input.device());
 
   const c10::SymInt& inputs = shape[linear.transposed ? 0 : 1];
@@ -79,9 +78,10 @@ at::Tensor linear_on_device(LinearCall& linear) {
 
 template <bool kTransposed>
 void define(torch::Library& library, const char* name) {
+  // Two integers, because a list costs the host a microsecond more.
   const std::string schema =
       std::string(name) +
-      "(Tensor input, Tensor packed, Tensor absmax, SymInt[] shape, int blocksize, str quant_type,"
+      "(Tensor input, Tensor packed, Tensor absmax, SymInt n, SymInt k, int blocksize, str quant_type,"
       " Tensor? nested_absmax=None, Tensor? nested_map=None, Tensor? offset=None, Tensor? bias=None,"
       " ScalarType? compute_dtype=None) -> Tensor";
   library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
@@ -106,7 +106,7 @@ at::Tensor LinearCall::dispatch() const {
   static const auto transposed_op = find("bnb::linear_4bit_transposed");
   const ScaleTensors& scales = weight.scales;
   return (transposed ? transposed_op : forward_op)
-      .call(input, weight.packed, scales.absmax, weight.shape, weight.blocksize, weight.quant_type,
+      .call(input, weight.packed, scales.absmax, weight.shape[0], weight.shape[1], weight.blocksize, weight.quant_type,
             if_defined(scales.nested_absmax), if_defined(scales.nested_map), if_defined(scales.offset),
             if_defined(bias), compute_dtype);
 }

@@ -19,11 +19,12 @@ struct LinearCall {
 
 // Gives `Kernel` the schema's signature, so that each dispatch key's kernel takes one argument.
 template <at::Tensor (*Kernel)(LinearCall&), bool kTransposed>
-at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& packed, const at::Tensor& absmax,
-                         c10::SymIntArrayRef shape, int64_t blocksize, std::string_view quant_type,
+at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& packed, const at::Tensor& absmax, c10::SymInt n,
+                         c10::SymInt k, int64_t blocksize, std::string_view quant_type,
                          const OptionalTensor& nested_absmax, const OptionalTensor& nested_map,
                          const OptionalTensor& offset, const OptionalTensor& bias,
                          std::optional<at::ScalarType> compute_dtype) {
+  const c10::SymInt shape[] = {std::move(n), std::move(k)};
   LinearCall call{kTransposed,
                   input,
                   {packed, {absmax, nested_absmax, nested_map, offset}, shape, blocksize, quant_type},

@@ -1,0 +1,61 @@
+#include "cuda/hopper_costs.h"
+
+#include <algorithm>
+#include <iterator>
+
+namespace bnb::cuda {
+namespace {
+
+double times(int64_t count, double each) { return static_cast<double>(count) * each; }
+
+double memory_time(const Product4& args) { return times(args.n * args.k, 0.5 / 3.0e6); }
+
+double step_time(const WgmmaShape& shape) {
+  if (shape.features == 64) return 0.36 + 0.005 * shape.rows;
+  return shape.rows <= 32 ? 0.74 : 0.6 + 0.0084 * shape.rows;
+}
+
+double wgmma_time(const Product4& args, const WgmmaShape& shape, int64_t tiles, int64_t steps, int64_t block_steps) {
+  const int64_t rows = lesser(args.m, shape.rows);
+  const double from_l2 = times(tiles * steps * kStep * (2 * rows + shape.features / 2), 1 / 7.6e6);
+  const double time = 1.7 + std::max({times(block_steps, step_time(shape)), 1.5 * memory_time(args), from_l2});
+  if (block_steps % steps == 0) return time;
+  const int64_t pieces = ceil_div(tiles * steps, block_steps) + (steps % block_steps != 0 ? tiles : 0);
+  return time + 1 + times(pieces * rows * shape.features, 2.5e-6) + times(ceil_div(steps, block_steps), 0.15);
+}
+
+}  // namespace
+
+WgmmaChoice best_wgmma(const Gpu& gpu, const Product4& args) {
+  const int64_t steps = ceil_div(args.k, kStep);
+  // Blocks that are at different steps share no loads, so the activations must then stay in L2.
+  const bool may_stagger = args.m * args.k * 2 <= 24 << 20;
+  WgmmaChoice best{{}, 1e30};
+  for (int i = 0; i < static_cast<int>(std::size(kWgmmaShapes)); ++i) {
+    const WgmmaShape& shape = kWgmmaShapes[i];
+    if (shape.rows >= 2 * greater(args.m, 9) || (shape.rows < 128 && int64_t{shape.rows} * 2 < args.m)) continue;
+    const int64_t tiles = ceil_div(args.m, shape.rows) * ceil_div(args.n, shape.features);
+    const auto consider = [&](int64_t block_steps) {
+      const double time = wgmma_time(args, shape, tiles, steps, block_steps);
+      if (time < best.time) best = {{i, static_cast<int>(block_steps)}, time};
+    };
+    consider(steps * ceil_div(tiles, gpu.multiprocessors));
+    for (const int64_t ways : {gpu.multiprocessors / tiles, gpu.multiprocessors / tiles / 2}) {
+      if (ways > 1) consider(ceil_div(steps, ways));
+    }
+    if (may_stagger) consider(ceil_div(tiles * steps, gpu.multiprocessors));
+  }
+  return best;
+}
+
+double mma_time(const Gpu& gpu, const Product4& args, const MmaPlan& plan) {
+  const int64_t steps = ceil_div(args.k, kStep);
+  const int64_t band_tiles = ceil_div(ceil_div(args.n, 16), plan.bands);
+  const int64_t waves = ceil_div(plan.bands * ceil_div(args.m, plan.tile_rows), gpu.multiprocessors);
+  const double decoding = times(waves * steps * band_tiles, 0.082);
+  const double activations = times(steps * lesser(args.m, plan.tile_rows), 0.009);
+  const double sums = plan.tile_rows > 8 ? times(band_tiles, 0.42) - 0.3 : 0;
+  return std::max(memory_time(args), decoding) + times(waves, 2.4 + activations + sums);
+}
+
+}  // namespace bnb::cuda

@@ -1,0 +1,17 @@
+// Estimates of a product's time on Hopper, in microseconds, for choosing among kernels and tiles.
+// The constants were fitted on an H100 to weights from 1536x1536 to 28672x8192, at 1 to 1024 rows.
+#pragma once
+
+#include "cuda/product_4bit.h"
+
+namespace bnb::cuda {
+
+struct WgmmaChoice {
+  WgmmaPlan plan;
+  double time;
+};
+
+WgmmaChoice best_wgmma(const Gpu& gpu, const Product4& args);
+double mma_time(const Gpu& gpu, const Product4& args, const MmaPlan& plan);
+
+}  // namespace bnb::cuda
