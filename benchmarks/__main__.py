@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import logging
+import warnings
 from pathlib import Path
 
 import torch
 
-from benchmarks import codecs, int4_peers, layers_4bit
+from benchmarks import codecs, int4_peers, layers_4bit, layers_int8, optimizers
 from bnb_ops._native import kernels
 
 # Each suite, with its row counts on a GPU and on a CPU.
@@ -14,6 +16,9 @@ SUITES = {
     "4bit": (layers_4bit.forward, [1, 4, 16, 32, 64, 128, 512, 4096], [1, 4, 16, 128]),
     "4bit-training": (layers_4bit.training, [512, 4096], [128]),
     "4bit-host": (layers_4bit.host_cost, [1, 16, 128], [1]),
+    "int8": (layers_int8.forward, [1, 16, 128, 512, 4096], [1, 16, 128]),
+    "adamw": (optimizers.adamw, [], []),
+    "optimizers": (optimizers.every_rule, [], []),
     "codecs": (codecs.codecs, [], []),
 }
 SHAPES = {"cuda": [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)], "cpu": [(14336, 4096)]}
@@ -33,6 +38,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--quant-type", default="nf4", choices=["nf4", "fp4"])
     parser.add_argument("--blocksize", type=int, default=64)
     parser.add_argument("--plain", action="store_true", help="scales that are not nested")
+    parser.add_argument("--outliers", type=int, default=8, help="outlier columns, for int8")
     parser.add_argument("--eager", action="store_true", help="wall time, without a CUDA graph")
     parser.add_argument("--peers", nargs="+", default=[], choices=int4_peers.PEERS)
     parser.add_argument("--level", help="cap the kernels, as in avx2 or sm80")
@@ -43,6 +49,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
+    # The peer warns at every int8 call in bf16.
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="bitsandbytes")
     suite, gpu_rows, cpu_rows = SUITES[args.suite]
     args.rows = args.rows or (gpu_rows if args.device == "cuda" else cpu_rows)
     args.shapes = args.shapes or SHAPES[args.device]

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "format/codebook4.h"
+#include "format/int8.h"
+#include "format/optimizer.h"
 #include "format/scales.h"
 
 #ifdef _WIN32
@@ -34,6 +36,8 @@ struct Context {
   Buffer (*allocate)(Context& self, int64_t bytes);
   // Runs `body` over disjoint ranges that cover [0, count), each of `grain` or more.
   void (*parallel_for)(int64_t count, int64_t grain, void (*body)(const void*, int64_t, int64_t), const void* closure);
+  // int32[m, n] = a[m, k] @ b[n, k].T through cuBLASLt. m is over 16; n and k are multiples of 8.
+  Buffer (*int8_gemm)(Context& self, Buffer a, Buffer b, int64_t m, int64_t n, int64_t k);
 };
 
 struct Scales {
@@ -72,13 +76,15 @@ struct Quantize {
   Buffer absmax;
 };
 
-// Element (r, c) of the output is element `first + r * pitch + c` of the flat weight.
+// Element (r, c) of the output is element `first + r * pitch + c` of the flat weight. With `picks`, picks[r] is
+// used in place of r.
 struct Dequantize4 {
   Weight4 weight;
   int64_t first;
   int64_t rows;
   int64_t columns;
   int64_t pitch;
+  Buffer picks;  // optional int64, all in range
   Buffer output;
   DType dtype;
 };
@@ -112,6 +118,74 @@ struct Route {
   int64_t panel_bytes;
 };
 
+// A matrix to int8 codes and one absmax a row. Outliers count for no absmax, and their whole columns get code 0.
+struct QuantizeRows {
+  Buffer input;
+  DType dtype;
+  int64_t rows;
+  int64_t columns;
+  float threshold;
+  Buffer codes;
+  Buffer absmax;
+  Buffer outlier_columns;  // a bool for each column
+};
+
+struct DequantizeRows {
+  Buffer codes;
+  Buffer absmax;
+  int64_t rows;
+  int64_t columns;
+  Buffer output;
+  DType dtype;
+};
+
+// output[m, n] = input[m, k] @ weight[n, k].T + bias, with the input quantized but for its outlier columns.
+struct ProductInt8 {
+  Buffer weight;
+  Buffer absmax;
+  int64_t m;
+  int64_t n;
+  int64_t k;
+  float threshold;
+  DType dtype;
+  Buffer input;
+  Buffer bias;
+  Buffer output;
+};
+
+// A parameter and its state. AdEMAMix has both first moments in state1, one after the other, and so in absmax1.
+struct StepTensor {
+  Buffer parameter;
+  Buffer grad;
+  Buffer state1;
+  Buffer state2;
+  Buffer absmax1;
+  Buffer absmax2;
+  Buffer step;  // int64: the steps taken so far, which the backend then raises
+  int64_t count;
+  uint32_t stream;  // of random numbers
+};
+
+// One step for parameters of one dtype and one state width.
+struct OptimizerStep {
+  Rule rule;
+  Settings settings;
+  Buffer lr;  // optional float, in place of the settings' own
+  DType dtype;
+  bool quantized;
+  Buffer map1;
+  Buffer map2;
+  const StepTensor* tensors;
+  int64_t tensor_count;
+};
+
+// Memory that the device may page out to the host. A backend without it leaves these null.
+struct Paging {
+  void* (*allocate)(int device, int64_t bytes);  // null if this device cannot page
+  void (*free)(void* data);
+  void (*prefetch)(Context&, Buffer data, int64_t bytes, bool to_host);
+};
+
 struct Backend {
   int version;
   // The hardware levels that kernels exist for, lowest first, separated by spaces.
@@ -126,6 +200,11 @@ struct Backend {
   void (*dequantize_8bit)(Context&, const Dequantize8&);
   Route (*route_4bit)(Context&, const Product4&);
   void (*product_4bit)(Context&, const Product4&);
+  void (*quantize_rows)(Context&, const QuantizeRows&);
+  void (*dequantize_rows)(Context&, const DequantizeRows&);
+  void (*product_int8)(Context&, const ProductInt8&);
+  void (*optimizer_step)(Context&, const OptimizerStep&);
+  Paging paging;
 };
 
 }  // namespace bnb

@@ -25,6 +25,10 @@ def nf4(**settings):
     return BitsAndBytesConfig(load_in_4bit=True, **defaults | settings)
 
 
+def int8(**settings):
+    return BitsAndBytesConfig(load_in_8bit=True, **settings)
+
+
 def load(folder, device, config=None, dtype=torch.bfloat16, **more):
     if config is not None:
         more["quantization_config"] = config

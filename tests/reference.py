@@ -62,3 +62,18 @@ def dequantize_4bit(packed, state):
     count = state.shape.numel()
     values = VALUES[state.quant_type][unpack(packed)[:count]]
     return (values * spread(scales(state), state.blocksize, count)).view(state.shape)
+
+
+def quantize_int8(matrix, threshold=0.0):
+    values = matrix.detach().float()
+    outliers = values.abs() >= (threshold or torch.nan)
+    absmax = values.abs().masked_fill(outliers, 0).amax(1)
+    multiplier = torch.where(absmax > 0, torch.full_like(absmax, 127) / absmax, 0)
+    codes = (values * multiplier[:, None]).round().masked_fill(outliers.any(0), 0)
+    return codes.to(torch.int8), absmax, outliers.any(0)
+
+
+def linear_int8(x, weight, weight_absmax, threshold, bias=None):
+    codes, absmax, outliers = quantize_int8(x, threshold)
+    seen = torch.where(outliers, x.double(), codes.double() * absmax.double()[:, None] / 127)
+    return seen @ (weight.double() * weight_absmax.double()[:, None] / 127).t() + (0 if bias is None else bias.double())

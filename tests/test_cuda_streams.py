@@ -15,6 +15,8 @@ pytestmark = pytest.mark.usefixtures("cuda")
 def everything(weight, x):
     packed, state = F.quantize_nf4(weight, compress_statistics=True)
     results = [F.dequantize_4bit(packed, state), F.dequantize_blockwise(*F.quantize_blockwise(weight))]
+    codes, absmax, _ = torch.ops.bnb.quantize_int8(weight)
+    results.append(torch.cat([torch.ops.bnb.linear_int8(x[:rows], codes, absmax, 3.5) for rows in (1, 40, len(x))]))
     for rows in (1, 16, 100, len(x)):
         y = x[:rows]
         for _ in range(3):  # each kernel may start early, yet reads what the one before wrote
@@ -46,7 +48,7 @@ def test_a_replay_sees_new_inputs():
         torch._foreach_copy_(static, fresh)
         graph.replay()
         assert all(map(same_bits, results, everything(*fresh)))
-        assert all(same_bits(y, stepwise(fresh[0], fresh[1][: len(y)])) for y in results[2:])
+        assert all(same_bits(y, stepwise(fresh[0], fresh[1][: len(y)])) for y in results[3:])
 
 
 def test_a_side_stream_waits_for_its_own_slow_kernel():

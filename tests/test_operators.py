@@ -31,6 +31,8 @@ def examples(device, nested):
     values = torch.randn(5, 77, device=device, dtype=torch.bfloat16)
     codes, absmax, *nesting = ops.quantize_blockwise(values, code, 64, code if nested else None)
 
+    int8 = ops.quantize_int8(values)[:2]
+
     def tracked(*shape):
         return torch.randn(shape, device=device, requires_grad=True)
 
@@ -43,6 +45,10 @@ def examples(device, nested):
             {},
         ),
         "linear_4bit": ((tracked(2, 3, 128),), {**weight, "bias": tracked(48)}),
+        "embedding_4bit": ((torch.tensor([[3, 47, 3]], device=device),), {**weight, "dtype": torch.float16}),
+        "quantize_int8": ((values, 2.0), {}),
+        "dequantize_int8": ((*int8, torch.float16), {}),
+        "linear_int8": ((tracked(2, 3, 77), *int8, 2.0, tracked(5), tracked(5, 77) if nested else None), {}),
         "linear_4bit_transposed": ((tracked(3, 48),), weight),
     }
 
@@ -56,6 +62,10 @@ def examples(device, nested):
         "dequantize_blockwise",
         "linear_4bit",
         "linear_4bit_transposed",
+        "embedding_4bit",
+        "quantize_int8",
+        "dequantize_int8",
+        "linear_int8",
     ],
 )
 @pytest.mark.parametrize("nested", [False, True])

@@ -10,20 +10,19 @@ from bnb_ops.functional.four_bit import (
     quantize_fp4,
     quantize_nf4,
 )
+from bnb_ops.functional.int8 import (
+    int8_double_quant,
+    int8_linear_matmul,
+    int8_mm_dequant,
+    int8_vectorwise_dequant,
+    int8_vectorwise_quant,
+)
 from bnb_ops.functional.maps import create_dynamic_map, get_4bit_type
+from bnb_ops.functional.optimizers import (
+    GlobalPageManager,
+    get_paged,
+    optimizer_update_8bit_blockwise,
+    optimizer_update_32bit,
+    prefetch_tensor,
+)
 from bnb_ops.functional.quant_state import QuantState
-
-__all__ = [
-    "QuantState",
-    "create_dynamic_map",
-    "dequantize_4bit",
-    "dequantize_blockwise",
-    "dequantize_fp4",
-    "dequantize_nf4",
-    "gemv_4bit",
-    "get_4bit_type",
-    "quantize_4bit",
-    "quantize_blockwise",
-    "quantize_fp4",
-    "quantize_nf4",
-]

@@ -38,6 +38,7 @@ def _install_quantizers(auto: ModuleType) -> None:
     from bnb_ops.hf import quantizers
 
     auto.AUTO_QUANTIZER_MAPPING["bitsandbytes_4bit"] = quantizers.Quantizer4bit
+    auto.AUTO_QUANTIZER_MAPPING["bitsandbytes_8bit"] = quantizers.Quantizer8bit
 
 
 # Each runs on its module as soon as that is imported.

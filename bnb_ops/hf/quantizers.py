@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
+from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 
 from bnb_ops.hf import internals
 
@@ -26,4 +27,8 @@ class _Cures(HfQuantizer):
 
 
 class Quantizer4bit(_Cures, Bnb4BitHfQuantizer):
+    pass
+
+
+class Quantizer8bit(_Cures, Bnb8BitHfQuantizer):
     pass

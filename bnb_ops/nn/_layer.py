@@ -24,6 +24,9 @@ class QuantizedLayer(torch.nn.Module):
         """The weight that a checkpoint describes, or None if it is dense and torch can copy it in."""
         raise NotImplementedError
 
+    def _not_quantized(self) -> RuntimeError:
+        return RuntimeError(f"this {type(self).__name__} is not quantized yet: send it to a device, as in .to('cpu')")
+
     @contextmanager
     def _without_weight(self) -> Iterator[None]:
         weight, self._parameters["weight"] = self._parameters["weight"], None

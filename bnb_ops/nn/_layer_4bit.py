@@ -29,9 +29,7 @@ class Layer4bit(QuantizedLayer):
         if state is None:
             state = self._known_state(weight)
         if state is None:
-            raise RuntimeError(
-                f"this {type(self).__name__} is not quantized yet: send it to a device, as in .to('cpu')"
-            )
+            raise self._not_quantized()
         return state
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:

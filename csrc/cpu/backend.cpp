@@ -12,8 +12,9 @@ namespace bnb::cpu {
 namespace {
 
 #ifdef BNB_X86
-constexpr const char* kLevelNames = "scalar avx2 avx512 avx512bf16";
-constexpr const Kernels* kKernels[] = {&scalar_kernels, &avx2_kernels, &avx512_kernels, &avx512bf16_kernels};
+constexpr const char* kLevelNames = "scalar avx2 avx512 avx512vnni avx512bf16";
+constexpr const Kernels* kKernels[] = {&scalar_kernels, &avx2_kernels, &avx512_kernels, &avx512_kernels,
+                                       &avx512_kernels};
 #else
 constexpr const char* kLevelNames = "scalar";
 constexpr const Kernels* kKernels[] = {&scalar_kernels};
@@ -51,6 +52,27 @@ void dequantize_8bit(Context& context, const Dequantize8& args) {
   run<&Kernels::dequantize_8bit>(context, args);
 }
 
+void dequantize_rows(Context& context, const DequantizeRows& args) {
+  ask_for_huge_pages(args.output, args.rows * args.columns * size_of(args.dtype));
+  run<&Kernels::dequantize_rows>(context, args);
+}
+
+void product_4bit(Context& context, const Product4& args) {
+#ifdef BNB_X86
+  if (active_level == kAvx512Bf16 && args.dtype == DType::bf16 && scale_covers_64(args))
+    return product_4bit_bf16(context, args);
+#endif
+  run<&Kernels::product_4bit>(context, args);
+}
+
+void product_int8(Context& context, const ProductInt8& args) {
+#ifdef BNB_X86
+  if (active_level >= kAvx512Vnni) return product_int8_vnni(context, args);
+  if (active_level >= kAvx2) return product_int8_avx2(context, args);
+#endif
+  product_int8_scalar(context, args);
+}
+
 Route route_4bit(Context& context, const Product4& args) {
   const int level = active_level;
   // Without a dot product for them, torch's 16-bit GEMMs are far slower than its fp32 one.
@@ -74,7 +96,12 @@ constexpr Backend kBackend{
     .dequantize_4bit = dequantize_4bit,
     .dequantize_8bit = dequantize_8bit,
     .route_4bit = route_4bit,
-    .product_4bit = run<&Kernels::product_4bit>,
+    .product_4bit = product_4bit,
+    .quantize_rows = run<&Kernels::quantize_rows>,
+    .dequantize_rows = dequantize_rows,
+    .product_int8 = product_int8,
+    .optimizer_step = run<&Kernels::optimizer_step>,
+    .paging = {},
 };
 
 }  // namespace

@@ -34,6 +34,11 @@ void parallel_for(Context& context, int64_t count, int64_t grain, const Body& bo
       [](const void* closure, int64_t begin, int64_t end) { (*static_cast<const Body*>(closure))(begin, end); }, &body);
 }
 
+template <class T>
+T* allocate(Context& context, int64_t count) {
+  return static_cast<T*>(context.allocate(context, count * int64_t{sizeof(T)}).data);
+}
+
 // Calls `body` with a value of the element type.
 template <class Body>
 void with_dtype(DType dtype, const Body& body) {

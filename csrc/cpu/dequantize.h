@@ -50,8 +50,9 @@ void dequantize_4bit(Context& context, const Dequantize4& args) {
       for (int64_t task = begin; task < end; ++task) {
         const int64_t row = task / pieces;
         const int64_t column = task % pieces * piece;
-        const int64_t first = args.first + row * args.pitch + column;
-        if (pieces == 1) prefetch_span<V>(args.weight, first + 8 * args.pitch, piece);
+        const auto* picks = static_cast<const int64_t*>(args.picks.data);
+        const int64_t first = args.first + (picks != nullptr ? picks[row] : row) * args.pitch + column;
+        if (pieces == 1 && picks == nullptr) prefetch_span<V>(args.weight, first + 8 * args.pitch, piece);
         decode_span<V>(args.weight, first, first + lesser(piece, args.columns - column),
                        output + row * args.columns + column);
       }
@@ -67,18 +68,14 @@ void dequantize_8bit(Context& context, const Dequantize8& args) {
   const auto* map = static_cast<const float*>(args.map.data);
   with_dtype(args.dtype, [&](auto type) {
     auto* output = static_cast<decltype(type)*>(args.output.data);
-    parallel_for(
-        context, ceil_div(args.count, blocksize), kElementsPerTask / blocksize, [&](int64_t begin, int64_t end) {
-          for (int64_t block = begin; block < end; ++block) {
-            const float scale = block_scale(scales, block);
-            const int64_t stop = lesser(args.count, (block + 1) * blocksize);
-            int64_t i = block * blocksize;
-            for (; i + V::kLanes <= stop; i += V::kLanes) {
-              V::store(output + i, V::mul(V::template lookup<256>(map, V::load_bytes(codes + i)), V::splat(scale)));
-            }
-            for (; i < stop; ++i) Scalar::store(output + i, map[codes[i]] * scale);
-          }
-        });
+    parallel_for(context, ceil_div(args.count, blocksize), kElementsPerTask / blocksize,
+                 [&](int64_t begin, int64_t end) {
+                   for (int64_t block = begin; block < end; ++block) {
+                     const int64_t first = block * blocksize;
+                     decode_bytes<V>(codes + first, map, block_scale(scales, block),
+                                     lesser(blocksize, args.count - first), output + first);
+                   }
+                 });
   });
 }
 

@@ -49,6 +49,7 @@ Level detect_level() {
   constexpr uint32_t fma_osxsave_avx_f16c = 1U << 12 | 1U << 27 | 1U << 28 | 1U << 29;
   constexpr uint32_t avx2 = 1U << 5;
   constexpr uint32_t avx512_f_dq_bw_vl = 1U << 16 | 1U << 17 | 1U << 30 | 1U << 31;
+  constexpr uint32_t avx512_vnni = 1U << 11;
   constexpr uint32_t avx512_bf16 = 1U << 5;
   constexpr uint32_t ymm_state = 0x06;
   constexpr uint32_t zmm_state = 0xe6;
@@ -58,7 +59,8 @@ Level detect_level() {
   const uint32_t saved = saved_register_sets();
   if (!has(saved, ymm_state) || !has(extended.ebx, avx2)) return kScalar;
   if (!has(saved, zmm_state) || !has(extended.ebx, avx512_f_dq_bw_vl)) return kAvx2;
-  return extended.eax >= 1 && has(cpuid(7, 1).eax, avx512_bf16) ? kAvx512Bf16 : kAvx512;
+  if (!has(extended.ecx, avx512_vnni)) return kAvx512;
+  return extended.eax >= 1 && has(cpuid(7, 1).eax, avx512_bf16) ? kAvx512Bf16 : kAvx512Vnni;
 }
 
 }  // namespace bnb::cpu

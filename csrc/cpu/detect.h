@@ -3,7 +3,7 @@
 
 namespace bnb::cpu {
 
-enum Level : int { kScalar, kAvx2, kAvx512, kAvx512Bf16 };
+enum Level : int { kScalar, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16 };
 
 Level detect_level();
 

@@ -15,11 +15,23 @@ struct Kernels {
   decltype(Backend::dequantize_4bit) dequantize_4bit;
   decltype(Backend::dequantize_8bit) dequantize_8bit;
   decltype(Backend::product_4bit) product_4bit;
+  decltype(Backend::quantize_rows) quantize_rows;
+  decltype(Backend::dequantize_rows) dequantize_rows;
+  decltype(Backend::optimizer_step) optimizer_step;
 };
 
 extern const Kernels scalar_kernels;
 extern const Kernels avx2_kernels;
 extern const Kernels avx512_kernels;
-extern const Kernels avx512bf16_kernels;
+
+// Products for one dot instruction each.
+void product_4bit_bf16(Context& context, const Product4& args);  // k and the block size are multiples of 64
+void product_int8_scalar(Context& context, const ProductInt8& args);
+void product_int8_avx2(Context& context, const ProductInt8& args);
+void product_int8_vnni(Context& context, const ProductInt8& args);
+
+static inline bool scale_covers_64(const Product4& args) {
+  return args.k % 64 == 0 && args.weight.scales.block_shift >= 6;
+}
 
 }  // namespace bnb::cpu

@@ -3,15 +3,18 @@
 
 #include "cpu/dequantize.h"
 #include "cpu/kernels.h"
+#include "cpu/optimizer.h"
 #include "cpu/product_4bit.h"
 #include "cpu/quantize.h"
+#include "cpu/rows_int8.h"
 
 namespace bnb::cpu {
 namespace {
 
 template <class V>
 constexpr Kernels kernels_for() {
-  return {quantize_4bit<V>, quantize_8bit<V>, dequantize_4bit<V>, dequantize_8bit<V>, product_4bit<V>};
+  return {quantize_4bit<V>, quantize_8bit<V>, dequantize_4bit<V>, dequantize_8bit<V>,
+          product_4bit<V>,  quantize_rows<V>, dequantize_rows<V>, optimizer_step<V>};
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // AVX-512 with the bf16 dot product, which does twice the work of an fp32 multiply-add.
-#include "cpu/level.h"
+#include "cpu/product_4bit.h"
 #include "cpu/simd_avx512.h"
 
 namespace bnb::cpu {
@@ -31,17 +31,10 @@ struct BFloat16Dot {
   static BNB_INLINE Element element(const Element* from) { return *from; }
 };
 
-void product_4bit_with_dot(Context& context, const Product4& args) {
-  if (args.dtype != DType::bf16 || !scale_covers_64(args)) return avx512_kernels.product_4bit(context, args);
-  FusedProduct<BFloat16Dot, BFloat16>(context, args).run(context);
-}
-
 }  // namespace
 
-constinit const Kernels avx512bf16_kernels = [] {
-  Kernels kernels = kernels_for<Avx512>();
-  kernels.product_4bit = product_4bit_with_dot;
-  return kernels;
-}();
+void product_4bit_bf16(Context& context, const Product4& args) {
+  FusedProduct<BFloat16Dot, BFloat16>(context, args).run(context);
+}
 
 }  // namespace bnb::cpu

@@ -1,4 +1,12 @@
 #include "cpu/level.h"
-#include "cpu/simd_scalar.h"
+#include "cpu/product_int8.h"
 
-constinit const bnb::cpu::Kernels bnb::cpu::scalar_kernels = kernels_for<Scalar>();
+namespace bnb::cpu {
+
+void product_int8_scalar(Context& context, const ProductInt8& args) {
+  product_int8<Scalar, ScalarByteDot>(context, args);
+}
+
+constinit const Kernels scalar_kernels = kernels_for<Scalar>();
+
+}  // namespace bnb::cpu

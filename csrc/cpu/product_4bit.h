@@ -54,9 +54,7 @@ class FusedProduct {
 
  public:
   FusedProduct(Context& context, const Product4& args)
-      : args_(args),
-        scales_(view_of(args.weight.scales)),
-        activations_(static_cast<Element*>(context.allocate(context, args.m * args.k * sizeof(Element)).data)) {
+      : args_(args), scales_(view_of(args.weight.scales)), activations_(allocate<Element>(context, args.m * args.k)) {
     const int64_t deepest = lesser(kMaxDepth, kSlabBytes / (lesser(args.m, kTileRows) * int64_t{sizeof(Element)}));
     depth_ = ceil_div(ceil_div(args.k, ceil_div(args.k, deepest)), Dot::kStep) * Dot::kStep;
   }
@@ -169,10 +167,6 @@ class FusedProduct {
   Element* activations_;
   int64_t depth_;
 };
-
-BNB_INLINE bool scale_covers_64(const Product4& args) {
-  return args.k % 64 == 0 && args.weight.scales.block_shift >= 6;
-}
 
 template <class V>
 void product_4bit(Context& context, const Product4& args) {

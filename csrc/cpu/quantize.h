@@ -1,31 +1,10 @@
 // Floats to 4-bit and 8-bit codes: a block's absmax, then a binary search in every lane.
 #pragma once
 
-#include "cpu/simd_scalar.h"
-#include "format/nearest.h"
+#include "cpu/cut_tree.h"
 
 namespace bnb::cpu {
 namespace {
-
-template <class V, int kDepth>
-struct CutTree {
-  float nodes[(1 << kDepth) + 16] = {};  // padded, so that a whole vector loads at any level
-
-  template <class Cut>
-  explicit CutTree(const Cut& cut) {
-    for (int node = 1; node < 1 << kDepth; ++node) nodes[node] = cut(cut_at_node(node, kDepth));
-  }
-
-  template <int kLevel = 0>
-  BNB_INLINE typename V::Ints rank(typename V::Floats value, typename V::Ints path = V::zeros()) const {
-    if constexpr (kLevel == kDepth) {
-      return path;
-    } else {
-      const auto cut = V::template lookup<1 << kLevel>(nodes + (1 << kLevel), path);
-      return rank<kLevel + 1>(value, V::descend(path, value, cut));
-    }
-  }
-};
 
 // Calls `emit(first, count, ranks)` for runs of whole blocks. `ranks` is padded to 32 with the rank of zero.
 template <class V, class T, class Tree, class Emit>
@@ -39,7 +18,8 @@ void rank_blocks(Context& context, const Quantize& args, const Tree& tree, const
     alignas(64) uint8_t ranks[run];
     for (int64_t first = begin * run; first < end * run; first += run) {
       const int64_t count = lesser(run, args.count - first);
-      const int64_t padded = ceil_div(count, blocksize) * blocksize;
+      const int64_t blocks = ceil_div(count, blocksize);
+      const int64_t padded = ceil_div(blocks * blocksize, 64) * 64;
       const T* input = static_cast<const T*>(args.input.data) + first;
       float* absmax = static_cast<float*>(args.absmax.data) + (first >> args.block_shift);
 
@@ -47,19 +27,20 @@ void rank_blocks(Context& context, const Quantize& args, const Tree& tree, const
       for (; i + V::kLanes <= count; i += V::kLanes) V::store(values + i, V::add(V::load(input + i), V::splat(shift)));
       for (; i < padded; ++i) values[i] = i < count ? Scalar::load(input + i) + shift : 0.0F;
 
-      // Two passes, so that no block's search waits for its own reduction and division.
-      for (int64_t start = 0; start < padded; start += blocksize) {
+      // Separate passes, so that no block waits for its own reduction and division.
+      for (int64_t start = 0; start < blocks * blocksize; start += blocksize) {
         auto magnitudes = V::zeros();
         for (i = start; i < start + blocksize; i += V::kLanes)
           magnitudes = V::max_magnitude(magnitudes, V::load(values + i));
         absmax[start >> args.block_shift] = V::largest(magnitudes);
       }
-      for (int64_t start = 0; start < padded; start += blocksize) {
+      for (int64_t start = 0; start < blocks * blocksize; start += blocksize) {
         const auto reciprocal = V::splat(block_reciprocal(absmax[start >> args.block_shift], args.exact_zeros));
         for (i = start; i < start + blocksize; i += V::kLanes) {
-          V::store_bytes(ranks + i, tree.rank(V::mul(V::load(values + i), reciprocal)));
+          V::store(values + i, V::mul(V::load(values + i), reciprocal));
         }
       }
+      tree.rank_all(values, padded, ranks);
       emit(first, count, ranks);
     }
   });

@@ -1,10 +1,19 @@
-// Decoding a run of block scales.
+// Decoding runs of 8-bit codes, and of block scales.
 #pragma once
 
 #include "cpu/simd_scalar.h"
 
 namespace bnb::cpu {
 namespace {
+
+template <class V, class T>
+BNB_INLINE void decode_bytes(const uint8_t* codes, const float* map, float scale, int64_t count, T* to) {
+  int64_t i = 0;
+  for (; i + V::kLanes <= count; i += V::kLanes) {
+    V::store(to + i, V::mul(V::template lookup<256>(map, V::load_bytes(codes + i)), V::splat(scale)));
+  }
+  for (; i < count; ++i) Scalar::store(to + i, map[codes[i]] * scale);
+}
 
 template <class V>
 void decode_scales(const ScaleView& scales, int64_t first, int64_t count, float* to) {

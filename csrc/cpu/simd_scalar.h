@@ -94,5 +94,19 @@ struct Scalar {
   static BNB_INLINE void prefetch(const void* /*buffer*/, int64_t /*offset*/) {}
 };
 
+template <class V, class T>
+BNB_INLINE void load_floats(const T* from, int64_t count, float* to) {
+  int64_t i = 0;
+  for (; i + V::kLanes <= count; i += V::kLanes) V::store(to + i, V::load(from + i));
+  for (; i < count; ++i) to[i] = Scalar::load(from + i);
+}
+
+template <class V, class T>
+BNB_INLINE void store_floats(const float* from, int64_t count, T* to) {
+  int64_t i = 0;
+  for (; i + V::kLanes <= count; i += V::kLanes) V::store(to + i, V::load(from + i));
+  for (; i < count; ++i) Scalar::store(to + i, from[i]);
+}
+
 }  // namespace
 }  // namespace bnb::cpu

@@ -19,6 +19,11 @@ struct X86 {
     _mm_storeu_ps(totals, _mm_add_ps(_mm_loadu_ps(totals), sums));
   }
 
+  static BNB_INLINE void store_integer_sums(const __m256i (&v)[4], uint32_t* to) {
+    const __m256i halves = _mm256_hadd_epi32(_mm256_hadd_epi32(v[0], v[1]), _mm256_hadd_epi32(v[2], v[3]));
+    store128(to, _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+  }
+
   static BNB_INLINE void pack32(const uint8_t* ranks, const uint8_t* code_of_rank, uint8_t* to) {
     const auto pairs = [&](const uint8_t* sixteen) {
       return _mm_maddubs_epi16(_mm_shuffle_epi8(load128(code_of_rank), load128(sixteen)), _mm_set1_epi16(0x0110));

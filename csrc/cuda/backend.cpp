@@ -13,6 +13,11 @@ const bnb::Backend* bnb_backend() {
       .dequantize_8bit = dequantize_8bit,
       .route_4bit = route_4bit,
       .product_4bit = product_4bit,
+      .quantize_rows = quantize_rows,
+      .dequantize_rows = dequantize_rows,
+      .product_int8 = product_int8,
+      .optimizer_step = optimizer_step,
+      .paging = {allocate_paged, free_paged, prefetch_paged},
   };
   return &backend;
 }

@@ -16,11 +16,14 @@ struct Window {
   int64_t first;
   int64_t columns;
   int64_t pitch;  // 0 for a single row
+  const int64_t* picks;
   int64_t count;
   bool aligned;  // no chunk crosses a row or a block, and each loads and stores as one word
 
   __device__ __forceinline__ int64_t source(int64_t i) const {
-    return pitch == 0 ? first + i : first + i / columns * pitch + i % columns;
+    if (pitch == 0) return first + i;
+    const int64_t row = i / columns;
+    return first + (picks != nullptr ? picks[row] : row) * pitch + (i - row * columns);
   }
 };
 
@@ -95,7 +98,8 @@ void dequantize_4bit(Context& context, const Dequantize4& args) {
                       .scales = view_of(args.weight.scales),
                       .first = args.first,
                       .columns = args.columns,
-                      .pitch = args.rows > 1 ? args.pitch : 0,
+                      .pitch = args.pitch,
+                      .picks = static_cast<const int64_t*>(args.picks.data),
                       .count = args.rows * args.columns};
   dequantize(context, window, Codes4{*args.weight.codebook}, args.output, args.dtype);
 }

@@ -60,6 +60,9 @@ __device__ __forceinline__ void publish_to_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// The same for global memory.
+__device__ __forceinline__ void publish_all_to_async_units() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
 __device__ __forceinline__ void prefetch_description(const CUtensorMap& matrix) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&matrix));
 }
@@ -102,7 +105,7 @@ __device__ __forceinline__ void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Describes the B operand: rows of 128 bytes along k, as copy_box swizzled them.
+// Describes an operand: rows of 128 bytes along k, as copy_box swizzled them.
 __device__ __forceinline__ uint64_t operand_at(uint32_t shared) {
   constexpr uint64_t swizzle_128 = uint64_t{1} << 62;
   constexpr uint64_t eight_rows_apart = uint64_t{1024 / 16} << 32;
@@ -124,39 +127,59 @@ __device__ __forceinline__ void pin(float (&registers)[kCount]) {
   for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
 }
 
+template <int kCount>
+__device__ __forceinline__ void pin(int (&registers)[kCount]) {
+#pragma unroll
+  for (int& value : registers) asm volatile("" : "+r"(value)::"memory");
+}
+
 // clang-format off
-#define BNB_D4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define BNB_D8(i) BNB_D4(i), BNB_D4((i) + 4)
-#define BNB_D16(i) BNB_D8(i), BNB_D8((i) + 8)
-#define BNB_D32(i) BNB_D16(i), BNB_D16((i) + 16)
-#define BNB_D64(i) BNB_D32(i), BNB_D32((i) + 32)
-#define BNB_D128(i) BNB_D64(i), BNB_D64((i) + 64)
+#define BNB_D4(c, i) c(d[i]), c(d[(i) + 1]), c(d[(i) + 2]), c(d[(i) + 3])
+#define BNB_D8(c, i) BNB_D4(c, i), BNB_D4(c, (i) + 4)
+#define BNB_D16(c, i) BNB_D8(c, i), BNB_D8(c, (i) + 8)
+#define BNB_D32(c, i) BNB_D16(c, i), BNB_D16(c, (i) + 16)
+#define BNB_D64(c, i) BNB_D32(c, i), BNB_D32(c, (i) + 32)
+#define BNB_D128(c, i) BNB_D64(c, i), BNB_D64(c, (i) + 64)
 #define BNB_TENS(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define BNB_TO9 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
 #define BNB_TO29 BNB_TO9 BNB_TENS(1) BNB_TENS(2)
 #define BNB_TO59 BNB_TO29 BNB_TENS(3) BNB_TENS(4) BNB_TENS(5)
 #define BNB_TO119 BNB_TO59 BNB_TENS(6) BNB_TENS(7) BNB_TENS(8) BNB_TENS(9) BNB_TENS(10) BNB_TENS(11)
-#define BNB_WGMMA_OF(type, n, operands, ...)                                                           \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" operands ", 1, 1, 1, 0;" \
-               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define BNB_WGMMA(n, operands, ...)                                                                    \
-  if constexpr (kRows == n && std::is_same_v<T, half>) BNB_WGMMA_OF("f16", n, operands, __VA_ARGS__);  \
-  if constexpr (kRows == n && !std::is_same_v<T, half>) BNB_WGMMA_OF("bf16", n, operands, __VA_ARGS__)
+// For each width: its list of sums, their operands, and the numbers of the five operands that follow them.
+#define BNB_WIDTHS(X)                                                                                      \
+  X(16, "%0,%1,%2,%3,%4,%5,%6,%7", BNB_D8, 8, 9, 10, 11, 12);                                              \
+  X(32, BNB_TO9 ",%10,%11,%12,%13,%14,%15", BNB_D16, 16, 17, 18, 19, 20);                                  \
+  X(64, BNB_TO29 ",%30,%31", BNB_D32, 32, 33, 34, 35, 36);                                                 \
+  X(128, BNB_TO59 ",%60,%61,%62,%63", BNB_D64, 64, 65, 66, 67, 68);                                        \
+  X(256, BNB_TO119 ",%120,%121,%122,%123,%124,%125,%126,%127", BNB_D128, 128, 129, 130, 131, 132)
+
+#define BNB_WGMMA_OF(type, n, sums, D, a0, a1, a2, a3, b0)                                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums "}, {%" #a0 ",%"  \
+               #a1 ",%" #a2 ",%" #a3 "}, %" #b0 ", 1, 1, 1, 0;"                                            \
+               : D("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define BNB_WGMMA(n, ...)                                                                                  \
+  if constexpr (kRows == n && std::is_same_v<T, half>) BNB_WGMMA_OF("f16", n, __VA_ARGS__);                \
+  if constexpr (kRows == n && !std::is_same_v<T, half>) BNB_WGMMA_OF("bf16", n, __VA_ARGS__)
+#define BNB_WGMMA_INT8(n, sums, D, a0, b0, ...)                                                            \
+  if constexpr (kRows == n)                                                                                \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.s8.s8 {" sums "}, %" #a0 ", %" #b0 ", 1;"   \
+               : D("+r", 0) : "l"(a), "l"(b))
 
 // d[64, kRows] += a[64, 16] @ b[kRows, 16].T. Other widths are sums of powers of two.
 template <class T, int kRows>
 __device__ __forceinline__ void wgmma(float* d, const uint32_t (&a)[4], uint64_t b) {
-  BNB_WGMMA(8, "%0,%1,%2,%3}, {%4,%5,%6,%7}, %8", BNB_D4(0));
-  BNB_WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", BNB_D8(0));
-  BNB_WGMMA(32, BNB_TO9 ",%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20", BNB_D16(0));
-  BNB_WGMMA(64, BNB_TO29 ",%30,%31}, {%32,%33,%34,%35}, %36", BNB_D32(0));
-  BNB_WGMMA(128, BNB_TO59 ",%60,%61,%62,%63}, {%64,%65,%66,%67}, %68", BNB_D64(0));
-  BNB_WGMMA(256, BNB_TO119 ",%120,%121,%122,%123,%124,%125,%126,%127}, {%128,%129,%130,%131}, %132", BNB_D128(0));
+  BNB_WIDTHS(BNB_WGMMA);
   if constexpr (constexpr int lowest = kRows & -kRows; lowest != kRows) {
     constexpr int rest = kRows - lowest;
     wgmma<T, rest>(d, a, b);
     wgmma<T, lowest>(d + rest / 2, a, b + rest * 128 / 16);
   }
+}
+
+// d[64, kRows] += a[64, 32] @ b[kRows, 32].T, with both in shared memory.
+template <int kRows>
+__device__ __forceinline__ void wgmma_int8(int* d, uint64_t a, uint64_t b) {
+  BNB_WIDTHS(BNB_WGMMA_INT8);
 }
 // clang-format on
 

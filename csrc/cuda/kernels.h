@@ -11,5 +11,13 @@ void dequantize_4bit(Context& context, const Dequantize4& args);
 void dequantize_8bit(Context& context, const Dequantize8& args);
 Route route_4bit(Context& context, const Product4& args);
 void product_4bit(Context& context, const Product4& args);
+void quantize_rows(Context& context, const QuantizeRows& args);
+void dequantize_rows(Context& context, const DequantizeRows& args);
+void product_int8(Context& context, const ProductInt8& args);
+void optimizer_step(Context& context, const OptimizerStep& args);
+
+void* allocate_paged(int device, int64_t bytes);
+void free_paged(void* data);
+void prefetch_paged(Context& context, Buffer data, int64_t bytes, bool to_host);
 
 }  // namespace bnb::cuda

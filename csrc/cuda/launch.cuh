@@ -16,6 +16,8 @@ struct Grid {
   int shared_bytes = 0;
   // The kernel may start before the one ahead of it ends, and calls await_previous_kernel().
   bool early = false;
+  // All blocks run at once, and may wait for each other.
+  bool cooperative = false;
 };
 
 template <auto kKernel, class... Arguments>
@@ -27,11 +29,15 @@ void launch(const Context& context, const Grid& grid, const Arguments&... argume
     check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "allow shared memory");
     allowed[context.device] = true;
   }
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      grid.blocks, dim3(grid.threads),  size_t(grid.shared_bytes), static_cast<cudaStream_t>(context.stream),
-      &early,      grid.early ? 1U : 0U};
+  cudaLaunchAttribute mode{.id = grid.early ? cudaLaunchAttributeProgrammaticStreamSerialization
+                                            : cudaLaunchAttributeCooperative};
+  (grid.early ? mode.val.programmaticStreamSerializationAllowed : mode.val.cooperative) = 1;
+  const cudaLaunchConfig_t config{grid.blocks,
+                                  dim3(grid.threads),
+                                  size_t(grid.shared_bytes),
+                                  static_cast<cudaStream_t>(context.stream),
+                                  &mode,
+                                  grid.early || grid.cooperative ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launch a kernel");
 }
 

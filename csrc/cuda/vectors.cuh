@@ -63,6 +63,26 @@ __device__ __forceinline__ void store_floats(T* to, const Vector<float, kCount>&
   }
 }
 
+// The first `inside` of kCount elements, at any alignment, with zeros after them. These stay out of line, to keep
+// the usual path short.
+template <int kCount, class T>
+__device__ __noinline__ Vector<uint32_t, kCount * sizeof(T) / 4> load_ragged(const T* from, int inside) {
+  Vector<uint32_t, kCount * sizeof(T) / 4> words{};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (i < inside) memcpy(reinterpret_cast<T*>(words.items) + i, from + i, sizeof(T));
+  }
+  return words;
+}
+
+template <int kCount, class T>
+__device__ __noinline__ void store_ragged(T* to, Vector<uint32_t, kCount * sizeof(T) / 4> words, int inside) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (i < inside) memcpy(to + i, reinterpret_cast<const T*>(words.items) + i, sizeof(T));
+  }
+}
+
 // For bytes that are read once: they stay out of L1, and their whole line comes to L2.
 __device__ __forceinline__ Vector<uint32_t, 4> load_once(const void* from) {
   Vector<uint32_t, 4> words;
@@ -74,6 +94,21 @@ __device__ __forceinline__ Vector<uint32_t, 4> load_once(const void* from) {
 
 // The shuffle shows the compiler that a whole warp agrees, so branches on this need no reconvergence.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
+__device__ __forceinline__ uint32_t warp_max(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, value);
+#else
+#pragma unroll
+  for (int lanes = 16; lanes > 0; lanes /= 2) value = max(value, __shfl_xor_sync(kAllLanes, value, lanes));
+  return value;
+#endif
+}
+
+// The low bytes of four words.
+__device__ __forceinline__ uint32_t low_bytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
+}
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));

@@ -11,7 +11,14 @@ add_library(operators MODULE
   linear_4bit.cpp
   linear_4bit_panels.cpp
   linear_4bit_autograd.cpp
-  linear_4bit_autocast.cpp
+  embedding_4bit.cpp
+  quantize_int8.cpp
+  dequantize_int8.cpp
+  linear_int8.cpp
+  linear_int8_autograd.cpp
+  autocast.cpp
+  optimizer_step.cpp
+  paging.cpp
 )
 set_target_properties(operators PROPERTIES OUTPUT_NAME "operators_torch${BNB_TORCH_VERSION}")
 target_include_directories(operators SYSTEM PRIVATE "${BNB_TORCH_ROOT}/include")

@@ -1,6 +1,7 @@
 #include "ops/call.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/_int_mm.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -39,8 +40,8 @@ void* current_stream(c10::Device device) {
 }  // namespace
 
 Call::Call(c10::Device device)
-    : Context{device.index(), nullptr, device.is_cpu() ? at::get_num_threads() : 1, allocate_workspace,
-              run_on_torch_threads},
+    : Context{device.index(),       nullptr,      device.is_cpu() ? at::get_num_threads() : 1, allocate_workspace,
+              run_on_torch_threads, multiply_int8},
       backend_(backend_for(device)),
       guard_(device) {
   stream = current_stream(device);
@@ -52,6 +53,13 @@ Buffer Call::allocate_workspace(Context& self, int64_t bytes) {
   return output_buffer(call.workspace_.emplace_back(at::empty({bytes}, options)));
 }
 
+Buffer Call::multiply_int8(Context& self, Buffer a, Buffer b, int64_t m, int64_t n, int64_t k) {
+  const auto matrix = [k](const Buffer& buffer, int64_t rows) {
+    return static_cast<const at::Tensor*>(buffer.tensor)->view(at::kChar).as_strided({rows, k}, {k, 1});
+  };
+  return output_buffer(static_cast<Call&>(self).workspace_.emplace_back(at::_int_mm(matrix(a, m), matrix(b, n).t())));
+}
+
 Buffer input_buffer(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
   return {const_cast<void*>(tensor.const_data_ptr()), &tensor};
@@ -61,6 +69,10 @@ Buffer output_buffer(const at::Tensor& tensor) { return {tensor.mutable_data_ptr
 
 at::Tensor dense(const at::Tensor& tensor) {
   return !tensor.defined() || tensor.is_contiguous() ? tensor : tensor.contiguous();
+}
+
+at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
+  return !tensor.defined() || tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
 }
 
 DType backend_dtype(at::ScalarType dtype) {

@@ -5,10 +5,19 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <list>
+#include <optional>
 
 #include "backend.h"
 
 namespace bnb::ops {
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+inline at::Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_or(at::Tensor()); }
+
+inline OptionalTensor if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
 
 // Makes the device current, and lends the backend its stream, allocator and threads.
 class Call : public Context {
@@ -18,6 +27,7 @@ class Call : public Context {
 
  private:
   static Buffer allocate_workspace(Context& self, int64_t bytes);
+  static Buffer multiply_int8(Context& self, Buffer a, Buffer b, int64_t m, int64_t n, int64_t k);
 
   const Backend& backend_;
   c10::DeviceGuard guard_;
@@ -30,6 +40,7 @@ Buffer output_buffer(const at::Tensor& tensor);
 
 // The tensor's values in row-major order: the tensor itself, if they already are. Undefined stays undefined.
 at::Tensor dense(const at::Tensor& tensor);
+at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype);
 
 DType backend_dtype(at::ScalarType dtype);
 at::ScalarType torch_dtype(DType dtype);

@@ -41,4 +41,23 @@ c10::SymInt checked_element_count(const char* op, c10::SymIntArrayRef shape) {
   return count;
 }
 
+c10::SymDimVector checked_product_shape(const char* op, const at::Tensor& input, c10::SymIntArrayRef shape,
+                                        bool transposed, const at::Tensor& bias) {
+  const c10::SymInt& inputs = shape[transposed ? 0 : 1];
+  const c10::SymInt& outputs = shape[transposed ? 1 : 0];
+  check_float(op, "input", input.scalar_type());
+  TORCH_CHECK(input.dim() > 0, op, ": input must have at least one dimension");
+  TORCH_SYM_CHECK(input.sym_size(-1).sym_eq(inputs), op, ": input has shape ", input.sym_sizes(),
+                  ", but a weight of shape ", shape, " needs its last size to be ", inputs);
+  if (bias.defined()) {
+    check_float(op, "bias", bias.scalar_type());
+    check_device(op, "bias", bias, input.device());
+    TORCH_CHECK(bias.dim() == 1 && bias.sym_size(0) == outputs, op, ": bias has shape ", bias.sym_sizes(),
+                ", but a weight of shape ", shape, " needs [", outputs, "]");
+  }
+  c10::SymDimVector sizes(input.sym_sizes().begin(), input.sym_sizes().end());
+  sizes.back() = outputs;
+  return sizes;
+}
+
 }  // namespace bnb::ops

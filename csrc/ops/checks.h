@@ -25,6 +25,10 @@ int checked_block_shift(const char* op, int64_t blocksize);
 
 c10::SymInt checked_element_count(const char* op, c10::SymIntArrayRef shape);
 
+// Checks the input and the bias, which may be undefined, against a weight's shape. Returns the output's shape.
+c10::SymDimVector checked_product_shape(const char* op, const at::Tensor& input, c10::SymIntArrayRef shape,
+                                        bool transposed, const at::Tensor& bias);
+
 inline c10::SymInt block_count(const c10::SymInt& count, int shift) {
   const int64_t size = int64_t{1} << shift;
   return (count + (size - 1)) / size;

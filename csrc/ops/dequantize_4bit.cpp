@@ -24,6 +24,7 @@ at::Tensor dequantize_4bit(const at::Tensor& packed, const at::Tensor& absmax, c
                                .rows = 1,
                                .columns = output.numel(),
                                .pitch = 0,
+                               .picks = {},
                                .output = output_buffer(output),
                                .dtype = backend_dtype(dtype)});
   return output;
@@ -35,7 +36,7 @@ TORCH_LIBRARY_FRAGMENT(bnb, library) {
       " ScalarType dtype, Tensor? nested_absmax=None, Tensor? nested_map=None, Tensor? offset=None)"
       " -> Tensor",
       {at::Tag::pt2_compliant_tag});
-  register_codec(library, "dequantize_4bit", TORCH_FN(dequantize_4bit));
+  register_without_gradient(library, "dequantize_4bit", TORCH_FN(dequantize_4bit));
 }
 
 }  // namespace

@@ -37,7 +37,7 @@ TORCH_LIBRARY_FRAGMENT(bnb, library) {
       "dequantize_blockwise(Tensor codes, Tensor absmax, Tensor map, int blocksize, ScalarType dtype,"
       " Tensor? nested_absmax=None, Tensor? nested_map=None, Tensor? offset=None) -> Tensor",
       {at::Tag::pt2_compliant_tag});
-  register_codec(library, "dequantize_blockwise", TORCH_FN(dequantize_blockwise));
+  register_without_gradient(library, "dequantize_blockwise", TORCH_FN(dequantize_blockwise));
 }
 
 }  // namespace

@@ -12,30 +12,9 @@ namespace {
 // Returns the output's shape.
 c10::SymDimVector check(const LinearCall& linear) {
   const char* op = linear.name();
-  const at::Tensor& input = linear.input;
-  const c10::SymIntArrayRef shape = linear.weight.shape;
-  check_float(op, "input", input.scalar_type());
   if (linear.compute_dtype) check_float(op, "compute_dtype", *linear.compute_dtype);
-  linear.weight.check(op, input.device());
-
-  const c10::SymInt& inputs = shape[linear.transposed ? 0 : 1];
-  const c10::SymInt& outputs = shape[linear.transposed ? 1 : 0];
-  TORCH_CHECK(input.dim() > 0, op, ": input must have at least one dimension");
-  TORCH_SYM_CHECK(input.sym_size(-1).sym_eq(inputs), op, ": input has shape ", input.sym_sizes(),
-                  ", but a weight of shape ", shape, " needs its last size to be ", inputs);
-  if (linear.bias.defined()) {
-    check_float(op, "bias", linear.bias.scalar_type());
-    check_device(op, "bias", linear.bias, input.device());
-    TORCH_CHECK(linear.bias.dim() == 1 && linear.bias.sym_size(0) == outputs, op, ": bias has shape ",
-                linear.bias.sym_sizes(), ", but a weight of shape ", shape, " needs [", outputs, "]");
-  }
-  c10::SymDimVector sizes(input.sym_sizes().begin(), input.sym_sizes().end());
-  sizes.back() = outputs;
-  return sizes;
-}
-
-at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
-  return !tensor.defined() || tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
+  linear.weight.check(op, linear.input.device());
+  return checked_product_shape(op, linear.input, linear.weight.shape, linear.transposed, linear.bias);
 }
 
 at::Tensor aligned(const at::Tensor& tensor) {
@@ -92,8 +71,6 @@ TORCH_LIBRARY_FRAGMENT(bnb, library) {
   define<false>(library, "linear_4bit");
   define<true>(library, "linear_4bit_transposed");
 }
-
-OptionalTensor if_defined(const at::Tensor& tensor) { return tensor.defined() ? OptionalTensor(tensor) : std::nullopt; }
 
 }  // namespace
 

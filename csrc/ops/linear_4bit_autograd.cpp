@@ -1,19 +1,11 @@
 // Gradients for the input and the bias. The weight is a constant, and is saved as it is stored.
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "ops/gradients.h"
 #include "ops/linear_4bit.h"
 
 namespace bnb::ops {
 namespace {
-
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-
-at::Tensor dispatch_below_autograd(const LinearCall& linear) {
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return linear.dispatch();
-}
 
 struct Linear4bit : torch::autograd::Function<Linear4bit> {
   // Compiled autograd may trace the backward, which calls only registered operators.
@@ -55,21 +47,15 @@ struct Linear4bit : torch::autograd::Function<Linear4bit> {
               .dispatch();
     }
     if (saved["has_bias"].toBool() && context->needs_input_grad(1)) {
-      results[1] = grad.sum_to_size_symint({grad.sym_size(-1)});
+      results[1] = bias_gradient(grad);
     }
     return results;
   }
 };
 
-// Forward-mode tangents also enter the node, which refuses them. Skipping it would drop them silently.
-bool is_tracked(const at::Tensor& tensor) {
-  return tensor.defined() && ((tensor.requires_grad() && at::GradMode::is_enabled()) || tensor._fw_grad(0).defined());
-}
-
 at::Tensor linear_with_autograd(LinearCall& linear) {
   if (!is_tracked(linear.input) && !is_tracked(linear.bias)) return dispatch_below_autograd(linear);
-  const OptionalTensor bias = linear.bias.defined() ? OptionalTensor(linear.bias) : std::nullopt;
-  return Linear4bit::apply(linear.input, bias, linear);
+  return Linear4bit::apply(linear.input, if_defined(linear.bias), linear);
 }
 
 TORCH_LIBRARY_IMPL(bnb, Autograd, library) {

@@ -30,6 +30,7 @@ void multiply_by_panels(Call& call, const Product4& product, const Route& route,
                                  .rows = by_columns ? depth : 1,
                                  .columns = by_columns ? count : count * depth,
                                  .pitch = by_columns ? product.k : 0,
+                                 .picks = {},
                                  .output = output_buffer(panel),
                                  .dtype = route.panel_dtype});
     const at::Tensor factor = product.transposed ? panel.as_strided({depth, count}, {count, 1})

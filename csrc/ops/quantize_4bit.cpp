@@ -25,7 +25,7 @@ TORCH_LIBRARY_FRAGMENT(bnb, library) {
       "quantize_4bit(Tensor input, int blocksize, str quant_type, Tensor? nested_map=None)"
       " -> (Tensor packed, Tensor absmax, Tensor nested_absmax, Tensor offset)",
       {at::Tag::pt2_compliant_tag});
-  register_codec(library, "quantize_4bit", TORCH_FN(quantize_4bit));
+  register_without_gradient(library, "quantize_4bit", TORCH_FN(quantize_4bit));
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ TORCH_LIBRARY_FRAGMENT(bnb, library) {
       "quantize_blockwise(Tensor input, Tensor map, int blocksize, Tensor? nested_map=None)"
       " -> (Tensor codes, Tensor absmax, Tensor nested_absmax, Tensor offset)",
       {at::Tag::pt2_compliant_tag});
-  register_codec(library, "quantize_blockwise", TORCH_FN(quantize_blockwise));
+  register_without_gradient(library, "quantize_blockwise", TORCH_FN(quantize_blockwise));
 }
 
 }  // namespace

@@ -12,9 +12,9 @@ void register_on_devices(torch::Library& library, const char* name, Function fun
   }
 }
 
-// Codes and scales are constants to autograd, so an operator that only converts them records nothing.
+// Codes, scales and optimizer state are constants to autograd, so these operators record nothing.
 template <class Function>
-void register_codec(torch::Library& library, const char* name, Function function) {
+void register_without_gradient(torch::Library& library, const char* name, Function function) {
   register_on_devices(library, name, function);
   library.impl(name, torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
 }

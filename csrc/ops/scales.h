@@ -4,16 +4,11 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 
-#include <optional>
 #include <tuple>
 
 #include "ops/call.h"
 
 namespace bnb::ops {
-
-using OptionalTensor = std::optional<at::Tensor>;
-
-inline at::Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_or(at::Tensor()); }
 
 // The last three are undefined for plain scales.
 struct ScaleTensors {

@@ -1,27 +1,28 @@
-// As for nn.Linear, autocast decides the dtype of the product and of its result. Codes and scales keep
-// theirs.
+// As for nn.Linear, autocast decides the dtype of a product and of its result. Codes and scales keep theirs.
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
 #include "ops/linear_4bit.h"
+#include "ops/linear_int8.h"
 
 namespace bnb::ops {
 namespace {
 
-template <c10::DeviceType kDevice>
-at::Tensor linear_with_autocast(LinearCall& linear) {
+template <c10::DeviceType kDevice, class Linear>
+at::Tensor with_autocast(Linear& linear) {
   const c10::impl::ExcludeDispatchKeyGuard guard(at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
   const at::ScalarType dtype = at::autocast::get_autocast_dtype(kDevice);
   linear.input = at::autocast::cached_cast(dtype, linear.input, kDevice);
   linear.bias = at::autocast::cached_cast(dtype, linear.bias, kDevice);
-  linear.compute_dtype = std::nullopt;
+  if constexpr (std::is_same_v<Linear, LinearCall>) linear.compute_dtype = std::nullopt;
   return linear.dispatch();
 }
 
 template <c10::DeviceType kDevice>
 void register_autocast(torch::Library& library) {
-  library.impl("linear_4bit", TORCH_FN((linear_kernel<linear_with_autocast<kDevice>, false>)));
-  library.impl("linear_4bit_transposed", TORCH_FN((linear_kernel<linear_with_autocast<kDevice>, true>)));
+  library.impl("linear_4bit", TORCH_FN((linear_kernel<with_autocast<kDevice, LinearCall>, false>)));
+  library.impl("linear_4bit_transposed", TORCH_FN((linear_kernel<with_autocast<kDevice, LinearCall>, true>)));
+  library.impl("linear_int8", TORCH_FN((linear_int8_kernel<with_autocast<kDevice, LinearInt8Call>>)));
 }
 
 TORCH_LIBRARY_IMPL(bnb, AutocastCPU, library) { register_autocast<at::kCPU>(library); }

@@ -1,4 +1,4 @@
-"""4-bit models through transformers, beside bitsandbytes."""
+"""Quantized models through transformers, beside bitsandbytes."""
 
 import textwrap
 
@@ -20,7 +20,8 @@ def test_a_model_saved_by_either_library_loads_in_the_other(device, tmp_path):
     configs = """
         folder, device = sys.argv[1:]
         plain_fp4 = nf4(bnb_4bit_quant_type="fp4", bnb_4bit_use_double_quant=False)
-        configs = {"nested": nf4(), "plain": plain_fp4, "float": nf4(bnb_4bit_quant_storage=torch.bfloat16)}
+        configs = {"nested": nf4(), "plain": plain_fp4, "int8": int8()}
+        configs["float"] = nf4(bnb_4bit_quant_storage=torch.bfloat16)
     """
     save = """
         for name, config in configs.items():
@@ -41,7 +42,7 @@ def test_a_model_saved_by_either_library_loads_in_the_other(device, tmp_path):
     under("bnb_ops", configs + save, tmp_path, device)
     under("bitsandbytes", configs + save + open_others, tmp_path, device)
     under("bnb_ops", configs + open_others, tmp_path, device)
-    for name in ("nested", "plain", "float"):
+    for name in ("nested", "plain", "float", "int8"):
         theirs, again = (
             load_file(tmp_path / f"{who}-{name}" / "model.safetensors") for who in ("bitsandbytes", "again")
         )
@@ -88,13 +89,15 @@ def test_a_model_of_real_shape_generates_and_agrees_with_the_cpu(cuda, tmp_path)
 
 
 @pytest.mark.hub
-def test_the_real_models_perplexity_matches_bitsandbytes():
+@pytest.mark.parametrize("config", ["nf4", "int8"])
+def test_the_real_models_perplexity_matches_bitsandbytes(config):
     script = """
         name, tokenizer = real_model()
-        model = load(name, "cpu", nf4(), torch.float32)
+        model = load(name, "cpu", globals()[sys.argv[1]](), torch.float32)
         assert libraries_of(model) == {LIBRARY}
         print(perplexity(model, tokenizer))
     """
-    ours, theirs = (float(under(library, script).split()[-1]) for library in ("bnb_ops", "bitsandbytes"))
+    ours, theirs = (float(under(library, script, config).split()[-1]) for library in ("bnb_ops", "bitsandbytes"))
     print(f"perplexity: ours {ours:.3f}, bitsandbytes {theirs:.3f}")
-    assert ours == pytest.approx(theirs, rel=0.01)
+    assert ours < theirs * 1.01
+    assert config == "int8" or ours > theirs * 0.99

@@ -1,0 +1,108 @@
+"""LLM.int8: codes scaled by row, with the input's outlier columns kept in floating point."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bnb_ops.functional._destination import deliver
+
+_linear = torch.ops.bnb.linear_int8.default
+
+
+@dataclass
+class MatmulLtState:
+    """The settings of `matmul`, and the scales of an int8 weight."""
+
+    CB: Tensor | None = None
+    SCB: Tensor | None = None
+    threshold: float = 0.0
+    has_fp16_weights: bool = True
+    # Programs written for bitsandbytes read and set these. Nothing here does.
+    idx: Tensor | None = None
+    is_training: bool = True
+    use_pool: bool = False
+
+    def reset_grads(self) -> None:
+        self.CB = self.SCB = None
+
+
+def linear_int8(x: Tensor, weight: Tensor, absmax: Tensor | None, threshold: float, bias: Tensor | None) -> Tensor:
+    """A float weight is quantized for this call alone, and gets a gradient."""
+    if weight.is_floating_point():
+        codes, absmax, _ = torch.ops.bnb.quantize_int8.default(weight)
+        return _linear(x, codes, absmax, threshold, bias, weight)
+    if absmax is None:
+        raise ValueError("an int8 weight needs its scales, SCB")
+    return _linear(x, weight, absmax, threshold) if bias is None else _linear(x, weight, absmax, threshold, bias)
+
+
+def matmul(
+    A: Tensor,
+    B: Tensor,
+    out: Tensor | None = None,
+    state: MatmulLtState | None = None,
+    threshold: float = 0.0,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`A @ B.T + bias`. `B` is a float weight, or int8 codes whose scales are `state.SCB`."""
+    state = state or MatmulLtState()
+    weight = B if state.has_fp16_weights or state.CB is None else state.CB
+    absmax = getattr(B, "SCB", None) if state.SCB is None else state.SCB
+    return deliver(linear_int8(A, weight, absmax, threshold or state.threshold, bias), out)
+
+
+def int8_vectorwise_quant(A: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Codes, each row's absmax, and with a threshold the outlier columns. Listing those waits for the device."""
+    codes, absmax, outliers = torch.ops.bnb.quantize_int8.default(A, threshold)
+    return codes, absmax.flatten(), outliers.nonzero().flatten() if threshold > 0 else None
+
+
+def int8_vectorwise_dequant(A: Tensor, stats: Tensor) -> Tensor:
+    return torch.ops.bnb.dequantize_int8.default(A, stats.float(), torch.float32)
+
+
+def int8_double_quant(
+    A: Tensor,
+    col_stats: None = None,
+    row_stats: None = None,
+    out_col: None = None,
+    out_row: None = None,
+    threshold: float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    """Codes scaled by row and by column, the absmax of each, and the outlier columns."""
+    if any(buffer is not None for buffer in (col_stats, row_stats, out_col, out_row)):
+        raise ValueError("col_stats, row_stats, out_col and out_row must be None")
+    row_codes, row_absmax, outliers = int8_vectorwise_quant(A, threshold)
+    usual = A.masked_fill(A.abs() >= threshold, 0) if threshold > 0 else A
+    column_codes, column_absmax, _ = int8_vectorwise_quant(usual.unsqueeze(0).flatten(0, -2).t())
+    return row_codes, column_codes.t().contiguous().view(A.shape), row_absmax, column_absmax, outliers
+
+
+def int8_linear_matmul(A: Tensor, B: Tensor, out: Tensor | None = None, dtype: torch.dtype = torch.int32) -> Tensor:
+    """The exact `A @ B.T` of two int8 tensors."""
+    if A.dtype != torch.int8 or B.dtype != torch.int8 or dtype != torch.int32:
+        raise ValueError(f"need int8 operands and an int32 result, not {A.dtype}, {B.dtype} and {dtype}")
+    if B.dim() != 2 or A.shape[-1:] != B.shape[1:]:
+        raise ValueError(f"A of shape {list(A.shape)} cannot be multiplied by B of shape {list(B.shape)}")
+    rows = A.unsqueeze(0).flatten(0, -2)
+    (m, k), n = rows.shape, len(B)
+
+    def padded(matrix: Tensor, more_rows: int) -> Tensor:  # to what cuBLASLt accepts
+        return torch.nn.functional.pad(matrix, (0, -k % 16, 0, more_rows)) if more_rows or k % 16 else matrix
+
+    sums = torch._int_mm(padded(rows, max(0, 32 - m)).contiguous(), padded(B, -n % 8).contiguous().t())
+    return deliver(sums[:m, :n].reshape(*A.shape[:-1], n), out)
+
+
+def int8_mm_dequant(
+    A: Tensor, row_stats: Tensor, col_stats: Tensor, out: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """Scales the result of `int8_linear_matmul`, to float16."""
+    if A.dtype != torch.int32 or (row_stats.numel(), col_stats.numel()) != (A.shape[:-1].numel(), A.shape[-1]):
+        raise ValueError(
+            f"need int32 sums with a scale for each row and column, not {A.dtype} {list(A.shape)} "
+            f"with {row_stats.numel()} and {col_stats.numel()}"
+        )
+    scaled = A * (row_stats.view(*A.shape[:-1], 1) * (col_stats.flatten() / 127**2))
+    return deliver((scaled if bias is None else scaled + bias).half(), out)

@@ -1,0 +1,87 @@
+// A matrix to and from int8 codes with one scale a row. The loops are plain, for the compiler to vectorize.
+#pragma once
+
+#include "cpu/simd_scalar.h"
+
+namespace bnb::cpu {
+namespace {
+
+constexpr int64_t kRowPiece = 1024;
+
+template <class V, class T>
+void find_outlier_columns(Context& context, const QuantizeRows& args) {
+  const float limit = outlier_limit(args.threshold);
+  const int64_t grain = kElementsPerTask / (kRowPiece * args.rows);
+  parallel_for(context, ceil_div(args.columns, kRowPiece), grain, [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin * kRowPiece; first < end * kRowPiece; first += kRowPiece) {
+      const int64_t count = lesser(kRowPiece, args.columns - first);
+      float values[kRowPiece];
+      int32_t found[kRowPiece] = {};
+      for (int64_t row = 0; row < args.rows && args.threshold > 0; ++row) {
+        load_floats<V>(static_cast<const T*>(args.input.data) + row * args.columns + first, count, values);
+        for (int64_t i = 0; i < count; ++i) found[i] |= is_outlier(values[i], limit) ? 1 : 0;
+      }
+      for (int64_t i = 0; i < count; ++i)
+        static_cast<uint8_t*>(args.outlier_columns.data)[first + i] = uint8_t(found[i]);
+    }
+  });
+}
+
+template <class V, class T>
+float quantize_row(const T* input, int64_t columns, float limit, const uint8_t* outlier_columns, uint8_t* codes) {
+  float values[kRowPiece];
+  uint32_t largest = 0;
+  for (int64_t first = 0; first < columns; first += kRowPiece) {
+    const int64_t count = lesser(kRowPiece, columns - first);
+    load_floats<V>(input + first, count, values);
+    for (int64_t i = 0; i < count; ++i) {
+      const uint32_t bits = magnitude_bits(values[i]) & (is_outlier(values[i], limit) ? 0 : ~0U);
+      largest = bits > largest ? bits : largest;
+    }
+  }
+  const float multiplier = int8_multiplier(float_of(largest));
+  for (int64_t first = 0; first < columns; first += kRowPiece) {
+    const int64_t count = lesser(kRowPiece, columns - first);
+    load_floats<V>(input + first, count, values);
+    for (int64_t i = 0; i < count; ++i) {
+      codes[first + i] = uint8_t(int8_code_bits(values[i], multiplier) & (outlier_columns[first + i] - 1U));
+    }
+  }
+  return float_of(largest);
+}
+
+template <class V>
+void quantize_rows(Context& context, const QuantizeRows& args) {
+  with_dtype(args.dtype, [&]<class T>(T) {
+    find_outlier_columns<V, T>(context, args);
+    parallel_for(context, args.rows, kElementsPerTask / args.columns, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        static_cast<float*>(args.absmax.data)[row] =
+            quantize_row<V>(static_cast<const T*>(args.input.data) + row * args.columns, args.columns,
+                            outlier_limit(args.threshold), static_cast<const uint8_t*>(args.outlier_columns.data),
+                            static_cast<uint8_t*>(args.codes.data) + row * args.columns);
+      }
+    });
+  });
+}
+
+template <class V>
+void dequantize_rows(Context& context, const DequantizeRows& args) {
+  with_dtype(args.dtype, [&]<class T>(T) {
+    parallel_for(context, args.rows, kElementsPerTask / args.columns, [&](int64_t begin, int64_t end) {
+      float values[kRowPiece];
+      for (int64_t row = begin; row < end; ++row) {
+        const float step = int8_step(static_cast<const float*>(args.absmax.data)[row]);
+        for (int64_t first = row * args.columns; first < (row + 1) * args.columns; first += kRowPiece) {
+          const int64_t count = lesser(kRowPiece, (row + 1) * args.columns - first);
+          const int8_t* codes = static_cast<const int8_t*>(args.codes.data) + first;
+          for (int64_t i = 0; i < count; ++i) values[i] = float(codes[i]) * step;
+          store_floats<V>(values, count, static_cast<T*>(args.output.data) + first);
+        }
+      }
+    });
+  });
+}
+
+}  // namespace
+}  // namespace bnb::cpu

@@ -1,0 +1,61 @@
+// What the kernels of LLM.int8's product share: their operands, and the workspace for the quantized input.
+#pragma once
+
+#include "cuda/rows_int8.cuh"
+
+namespace bnb::cuda {
+
+template <class T>
+struct Int8Operands {
+  RowQuantizer<T> quantizer;
+  Buffer codes;  // the quantized input, which starts the workspace
+  const int8_t* weight;
+  const float* weight_absmax;
+  const T* bias;
+  T* output;
+  int m;
+  int n;
+  int k;
+
+  Int8Operands(Context& context, const ProductInt8& args, int quantizing_warps)
+      : quantizer(args.input, args.m, args.k, args.threshold, quantizing_warps),
+        weight(static_cast<const int8_t*>(args.weight.data)),
+        weight_absmax(static_cast<const float*>(args.absmax.data)),
+        bias(static_cast<const T*>(args.bias.data)),
+        output(static_cast<T*>(args.output.data)),
+        m(int(args.m)),
+        n(int(args.n)),
+        k(int(args.k)) {
+    // No size may depend on the data, so there is room for every column to be an outlier.
+    const int64_t most_outliers = ceil_div(args.threshold > 0 ? args.k * kOutlierTerms<T> : 1, 64) * 64;
+    const int64_t pitch = ceil_div(args.k, 16) * 16;
+    codes = allocate_parts(context, [&](const auto& take) {
+      QuantizedRows& to = quantizer.result;
+      to.codes = static_cast<int8_t*>(take(args.m * pitch));
+      to.pitch = pitch;
+      to.absmax = static_cast<float*>(take(args.m * 4));
+      to.outliers.count = static_cast<int*>(take(4));
+      to.outliers.columns = static_cast<int*>(take(most_outliers * 4));
+      to.outliers.values = static_cast<nv_bfloat16*>(take(args.m * most_outliers * 2));
+      to.outliers.pitch = most_outliers;
+      quantizer.place_scratch(take);
+    });
+  }
+
+  __device__ __forceinline__ const QuantizedRows& input() const { return quantizer.result; }
+  __device__ __forceinline__ const int8_t* weight_row(int feature) const {
+    return weight + int64_t{min(feature, n - 1)} * k;
+  }
+  __device__ __forceinline__ float row_step(int row) const { return int8_step(input().absmax[min(row, m - 1)]); }
+  __device__ __forceinline__ float feature_step(int feature) const {
+    return int8_step(weight_absmax[min(feature, n - 1)]);
+  }
+  __device__ __forceinline__ float bias_at(int feature) const {
+    return bias != nullptr ? float(bias[min(feature, n - 1)]) : 0.0F;
+  }
+};
+
+// One kernel does everything. k is a multiple of 16, and the weight is aligned to 16 bytes.
+void product_int8_wgmma(Context& context, const Gpu& gpu, const ProductInt8& args);
+
+}  // namespace bnb::cuda

@@ -1,0 +1,28 @@
+// bnb::linear_int8.
+#pragma once
+
+#include "ops/call.h"
+
+namespace bnb::ops {
+
+struct LinearInt8Call {
+  at::Tensor input;
+  const at::Tensor& weight;
+  const at::Tensor& absmax;
+  double threshold;
+  at::Tensor bias;    // may be undefined
+  at::Tensor master;  // optional: the float weight that `weight` was made from, which gets its gradient
+
+  // Calls the operator through the dispatcher.
+  at::Tensor dispatch() const;
+};
+
+// Gives `Kernel` the schema's signature, so that each dispatch key's kernel takes one argument.
+template <at::Tensor (*Kernel)(LinearInt8Call&)>
+at::Tensor linear_int8_kernel(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& absmax,
+                              double threshold, const OptionalTensor& bias, const OptionalTensor& master) {
+  LinearInt8Call call{input, weight, absmax, threshold, or_undefined(bias), or_undefined(master)};
+  return Kernel(call);
+}
+
+}  // namespace bnb::ops

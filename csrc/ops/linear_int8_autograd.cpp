@@ -1,0 +1,56 @@
+// The gradients of a dense layer with the decoded weight: rounding passes them straight through.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "ops/gradients.h"
+#include "ops/linear_int8.h"
+
+namespace bnb::ops {
+namespace {
+
+at::Tensor decoded(const at::Tensor& weight, const at::Tensor& absmax, at::ScalarType dtype) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("bnb::dequantize_int8", "")
+                             .typed<at::Tensor(const at::Tensor&, const at::Tensor&, at::ScalarType)>();
+  return op.call(weight, absmax, dtype);
+}
+
+at::Tensor as_matrix(const at::Tensor& tensor) { return tensor.unsqueeze(0).flatten(0, -2); }
+
+struct LinearInt8 : torch::autograd::Function<LinearInt8> {
+  static constexpr bool is_traceable = true;
+
+  // The first three arguments repeat parts of `linear`, because autograd looks for tensors only at this level.
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input, const OptionalTensor& bias,
+                            const OptionalTensor& master, const LinearInt8Call& linear) {
+    at::Tensor output = dispatch_below_autograd(linear);
+    const bool trains_weight = master && master->requires_grad();
+    context->save_for_backward({linear.weight, linear.absmax, trains_weight ? input : at::Tensor()});
+    context->saved_data["has_bias"] = bias.has_value();
+    return output;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const at::Tensor& grad = grads[0];
+    const variable_list saved = context->get_saved_variables();
+    variable_list results(4);
+    if (context->needs_input_grad(0)) results[0] = grad.matmul(decoded(saved[0], saved[1], grad.scalar_type()));
+    if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(1)) results[1] = bias_gradient(grad);
+    if (saved[2].defined()) results[2] = as_matrix(grad).t().mm(as_matrix(saved[2]));
+    return results;
+  }
+};
+
+at::Tensor linear_with_autograd(LinearInt8Call& linear) {
+  if (!is_tracked(linear.input) && !is_tracked(linear.bias) && !is_tracked(linear.master)) {
+    return dispatch_below_autograd(linear);
+  }
+  return LinearInt8::apply(linear.input, if_defined(linear.bias), if_defined(linear.master), linear);
+}
+
+TORCH_LIBRARY_IMPL(bnb, Autograd, library) {
+  library.impl("linear_int8", TORCH_FN(linear_int8_kernel<linear_with_autograd>));
+}
+
+}  // namespace
+}  // namespace bnb::ops

@@ -1,0 +1,42 @@
+#include <ATen/ops/empty.h>
+
+#include "ops/call.h"
+#include "ops/registration.h"
+#include "ops/weight_int8.h"
+
+namespace bnb::ops {
+namespace {
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> quantize_int8(const at::Tensor& input, double threshold) {
+  constexpr const char* op = "bnb::quantize_int8";
+  check_float(op, "input", input.scalar_type());
+  check_threshold(op, threshold);
+  const at::Tensor absmax = at::empty_symint(row_shape(op, "input", input), input.options().dtype(at::kFloat));
+  const at::Tensor codes = at::empty_symint(input.sym_sizes(), input.options().dtype(at::kChar));
+  const at::Tensor outliers = at::empty_symint({input.sym_size(-1)}, input.options().dtype(at::kBool));
+  if (input.is_meta()) return {codes, absmax, outliers};
+  if (input.numel() == 0) return {codes, absmax.zero_(), outliers.zero_()};
+  TORCH_CHECK(input.size(-1) < 1 << 30 && absmax.numel() < 1 << 30, op,
+              ": rows and columns must each be fewer than 2^30, but the input has shape ", input.sizes());
+
+  Call call(input.device());
+  const at::Tensor values = dense(input);
+  call->quantize_rows(call, {.input = input_buffer(values),
+                             .dtype = backend_dtype(input.scalar_type()),
+                             .rows = absmax.numel(),
+                             .columns = input.size(-1),
+                             .threshold = static_cast<float>(threshold),
+                             .codes = output_buffer(codes),
+                             .absmax = output_buffer(absmax),
+                             .outlier_columns = output_buffer(outliers)});
+  return {codes, absmax, outliers};
+}
+
+TORCH_LIBRARY_FRAGMENT(bnb, library) {
+  library.def("quantize_int8(Tensor input, float threshold=0.) -> (Tensor codes, Tensor absmax, Tensor outliers)",
+              {at::Tag::pt2_compliant_tag});
+  register_without_gradient(library, "quantize_int8", TORCH_FN(quantize_int8));
+}
+
+}  // namespace
+}  // namespace bnb::ops

@@ -1,0 +1,26 @@
+// Checks that the int8 operators share.
+#pragma once
+
+#include "ops/checks.h"
+
+namespace bnb::ops {
+
+// All sizes but the last.
+inline c10::SymIntArrayRef row_shape(const char* op, const char* name, const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.dim() > 0, op, ": ", name, " must have at least one dimension");
+  return tensor.sym_sizes().slice(0, tensor.dim() - 1);
+}
+
+inline void check_int8_rows(const char* op, const char* name, const at::Tensor& codes, const at::Tensor& absmax,
+                            c10::Device device) {
+  check_device(op, name, codes, device);
+  TORCH_CHECK(codes.scalar_type() == at::kChar, op, ": ", name, " must be int8, not ", codes.scalar_type());
+  check_tensor(op, "absmax", absmax, device, at::kFloat, checked_element_count(op, row_shape(op, name, codes)),
+               [&] { return c10::str("codes of shape ", codes.sym_sizes()); });
+}
+
+inline void check_threshold(const char* op, double threshold) {
+  TORCH_CHECK(threshold >= 0, op, ": threshold must be 0 or more, not ", threshold);
+}
+
+}  // namespace bnb::ops
