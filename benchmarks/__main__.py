@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import codecs, int4_peers, layers_4bit, layers_int8, optimizers
+from benchmarks import codecs, int4_peers, layers_4bit, layers_int8, model, optimizers
 from bnb_ops._native import kernels
 
 # Each suite, with its row counts on a GPU and on a CPU.
@@ -17,6 +17,7 @@ SUITES = {
     "4bit-training": (layers_4bit.training, [512, 4096], [128]),
     "4bit-host": (layers_4bit.host_cost, [1, 16, 128], [1]),
     "int8": (layers_int8.forward, [1, 16, 128, 512, 4096], [1, 16, 128]),
+    "model": (model.generation, [1, 16], [1]),
     "adamw": (optimizers.adamw, [], []),
     "optimizers": (optimizers.every_rule, [], []),
     "codecs": (codecs.codecs, [], []),

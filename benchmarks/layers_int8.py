@@ -12,20 +12,18 @@ from benchmarks.layers_4bit import dense_layer, rotation
 from benchmarks.report import Table, versus
 
 
-def quantized_layer(library, dense: torch.nn.Linear, device: str) -> torch.nn.Module:
+def quantized_layer(library, dense: torch.nn.Linear) -> torch.nn.Module:
     layer = library.nn.Linear8bitLt(dense.in_features, dense.out_features, False, False, threshold=6.0, device="meta")
-    layer.weight = library.nn.Int8Params(dense.weight.data.cpu(), requires_grad=False)
-    return layer.to(device).eval()
+    codes, absmax, _ = bnb_ops.functional.int8_vectorwise_quant(dense.weight)
+    layer.weight = library.nn.Int8Params(codes, requires_grad=False, CB=codes, SCB=absmax)
+    return layer.eval()
 
 
 def forward(args: argparse.Namespace) -> Table:
     table = Table(f"Linear8bitLt forward, threshold 6, {args.outliers} outlier columns, eager unless stated, µs")
     for n, k in args.shapes:
         dense = dense_layer(n, k, args)
-        layers = {
-            library.__name__: rotation(quantized_layer(library, dense, args.device))
-            for library in (bnb_ops, bitsandbytes)
-        }
+        layers = {library.__name__: rotation(quantized_layer(library, dense)) for library in (bnb_ops, bitsandbytes)}
         layers["dense"] = rotation(dense)
         for m in args.rows:
             x = torch.randn(m, k, device=args.device, dtype=args.dtype).clamp(-5, 5)

@@ -39,6 +39,15 @@ T* allocate(Context& context, int64_t count) {
   return static_cast<T*>(context.allocate(context, count * int64_t{sizeof(T)}).data);
 }
 
+// One at a time, on the integer units: faster than any gather instruction. `count` is a multiple of 8.
+// The volatile keeps the compiler from assembling vectors lane by lane.
+template <class Entry, class Index>
+BNB_INLINE void gather(const Entry* table, const Index* indices, int64_t count, volatile int32_t* to) {
+  for (int64_t i = 0; i < count; i += 8) {
+    BNB_UNROLL for (int j = 0; j < 8; ++j) to[i + j] = table[indices[i + j]];
+  }
+}
+
 // Calls `body` with a value of the element type.
 template <class Body>
 void with_dtype(DType dtype, const Body& body) {

@@ -1,6 +1,8 @@
 // An optimizer step over many tensors. Each block of state is decoded, updated and encoded while it is in L1.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/cut_tree.h"
 #include "cpu/scales.h"
 
@@ -27,7 +29,7 @@ class Stepper {
       : args_(args),
         first_chunks_(allocate<int64_t>(context, args.tensor_count + 1)),
         coefficients_(allocate<Coefficients>(context, args.tensor_count)),
-        trees_{tree_of(args.map1), tree_of(args.map2)} {
+        searches_{search_of(args, args.map1), search_of(args, args.map2)} {
     const float lr = args.lr.data != nullptr ? *static_cast<const float*>(args.lr.data) : args.settings.lr;
     first_chunks_[0] = 0;
     for (int64_t i = 0; i < args.tensor_count; ++i) {
@@ -47,7 +49,7 @@ class Stepper {
       for (int64_t i = 0; i < kStateBlock; ++i) {
         float moments[kMoments];
         BNB_UNROLL for (int j = 0; j < kMoments; ++j) moments[j] = block.moments[j][i];
-        block.p[i] = update<kRule, kQuantized>(c, block.p[i], block.g[i], moments);
+        block.p[i] = guarded_update<kRule, kQuantized>(c, block.p[i], block.g[i], moments);
         BNB_UNROLL for (int j = 0; j < kMoments; ++j) block.moments[j][i] = moments[j];
       }
       if (args_.settings.stochastic && args_.dtype == DType::bf16) {
@@ -61,9 +63,10 @@ class Stepper {
   }
 
  private:
-  static CutTree<V, 8> tree_of(const Buffer& map) {
-    return CutTree<V, 8>(
-        [&](int i) { return map.data != nullptr ? map_cut(static_cast<const float*>(map.data), i) : 0.0F; });
+  static CodeSearch<V> search_of(const OptimizerStep& args, const Buffer& map) {
+    int64_t values = 0;
+    for (int64_t i = 0; i < args.tensor_count; ++i) values += args.tensors[i].count;
+    return {static_cast<const float*>(map.data), values};
   }
 
   // Sums are kept by chunk, so that they do not depend on the number of threads.
@@ -111,6 +114,7 @@ class Stepper {
         for (int64_t first = start; first < lesser(start + kChunk, tensor.count); first += kStateBlock) {
           const int64_t count = lesser(kStateBlock, tensor.count - first);
           if (count < kStateBlock) block = {};
+          prefetch_after(tensor, first);
           load_floats<V>(static_cast<const T*>(tensor.parameter.data) + first, count, block.p);
           load_floats<V>(static_cast<const T*>(tensor.grad.data) + first, count, block.g);
           for (int j = 0; j < kMoments; ++j) load_moment(tensor, j, first, count, block.moments[j]);
@@ -118,6 +122,18 @@ class Stepper {
         }
       }
     });
+  }
+
+  // The arithmetic comes in bursts between the loads, which the processor's own prefetching does not bridge.
+  static BNB_INLINE void prefetch_after(const StepTensor& tensor, int64_t first) {
+    using State = std::conditional_t<kQuantized, uint8_t, float>;
+    const auto fetch = []<class E>(const E* block) {
+      BNB_UNROLL for (int64_t i = 0; i < kStateBlock * int64_t{sizeof(E)}; i += 64)
+          V::prefetch(block, 2 * kStateBlock * int64_t{sizeof(E)} + i);
+    };
+    fetch(static_cast<const T*>(tensor.parameter.data) + first);
+    fetch(static_cast<const T*>(tensor.grad.data) + first);
+    for (int j = 0; j < kMoments; ++j) fetch(state_at<State>(tensor, j, first));
   }
 
   template <class State>
@@ -152,11 +168,15 @@ class Stepper {
       const float absmax = absmax_at(tensor, moment, first) = V::largest(magnitudes);
       const float reciprocal = block_reciprocal(absmax, true);
       const float least_negative = map_of(0)[kLeastNegativeCode];
-      for (int64_t i = 0; i < kStateBlock; ++i) values[i] = state_to_encode(values[i], reciprocal, least_negative);
-      const CutTree<V, 8>& tree = trees_[is_state2(kRule, moment) ? 1 : 0];
+      if (is_state2(kRule, moment)) {
+        for (int64_t i = 0; i < kStateBlock; ++i) values[i] *= reciprocal;
+      } else {
+        for (int64_t i = 0; i < kStateBlock; ++i) values[i] = state_to_encode(values[i], reciprocal, least_negative);
+      }
+
       uint8_t ragged[kStateBlock];
       uint8_t* codes = count == kStateBlock ? state_at<uint8_t>(tensor, moment, first) : ragged;
-      tree.rank_all(values, kStateBlock, codes);
+      searches_[is_state2(kRule, moment) ? 1 : 0].rank_all(values, kStateBlock, codes, absmax < 0x1p126F);
       if (count < kStateBlock) memcpy(state_at<uint8_t>(tensor, moment, first), ragged, count);
     } else {
       store_floats<V>(values, count, state_at<float>(tensor, moment, first));
@@ -166,7 +186,7 @@ class Stepper {
   const OptimizerStep& args_;
   int64_t* first_chunks_;
   Coefficients* coefficients_;
-  CutTree<V, 8> trees_[2];
+  CodeSearch<V> searches_[2];
 };
 
 template <class V>

@@ -1,4 +1,4 @@
-// LLM.int8's product. Four weight rows at a time meet every activation row, then their outlier columns do.
+// LLM.int8's product. A group of weight rows meets every activation row, and then their outlier columns do.
 #pragma once
 
 #include "cpu/rows_int8.h"
@@ -24,15 +24,17 @@ struct ScalarByteDot {
 
 template <class V, class Dot, class T>
 class Int8Product {
-  static constexpr int kFeatures = 4;
+  static constexpr int kFeatures = 4;  // of a register tile
+  static constexpr int kGroup = 16;
   static constexpr int64_t kBlockBytes = 512 << 10;  // of activations, which stay in L2
   static constexpr int64_t kBlockRows = 132;
+  static_assert(kBlockRows % Dot::kTileRows == 0);
   static constexpr int64_t kOutlierPiece = 256;
 
   struct Tile {
-    const int8_t* weights[kFeatures];
-    uint32_t sums[kBlockRows][kFeatures];  // they may wrap until the weight bias is taken out
-    float outliers[kBlockRows][kFeatures];
+    const int8_t* weights[kGroup];
+    uint32_t sums[kBlockRows][kGroup];  // they may wrap until the weight bias is taken out
+    float outliers[kBlockRows][kGroup];
   };
 
  public:
@@ -48,14 +50,15 @@ class Int8Product {
                                {codes_, nullptr},
                                {absmax_, nullptr},
                                {is_outlier_column, nullptr}});
-    columns_ = allocate<int32_t>(context, args.k + V::kLanes);
+    columns_ = allocate<int32_t>(context, args.k + 16);
     for (int64_t k = 0; k < args.k; ++k) {
       columns_[outliers_] = int32_t(k);
       outliers_ += is_outlier_column[k];
     }
     const int64_t count = outliers_;
-    while (outliers_ % V::kLanes != 0) columns_[outliers_++] = 0;
+    while (outliers_ % 16 != 0) columns_[outliers_++] = 0;
     outlier_values_ = allocate<float>(context, args.m * outliers_);
+    tiled_codes_ = allocate<int8_t>(context, args.m * whole_);
     code_sums_ = allocate<uint32_t>(context, args.m);
     parallel_for(context, args.m, kElementsPerTask / args.k, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) prepare_row(row, count);
@@ -64,11 +67,11 @@ class Int8Product {
 
   void run(Context& context) const {
     const int64_t most = lesser(kBlockRows, greater(kBlockBytes / args_.k, Dot::kTileRows));
-    const int64_t block = ceil_div(args_.m, ceil_div(args_.m, most));
-    const int64_t grain = 4 * kElementsPerTask / (kFeatures * args_.k * args_.m);
-    parallel_for(context, ceil_div(args_.n, kFeatures), grain, [&](int64_t begin, int64_t end) {
+    const int64_t block = ceil_div(ceil_div(args_.m, ceil_div(args_.m, most)), Dot::kTileRows) * Dot::kTileRows;
+    const int64_t grain = 4 * kElementsPerTask / (kGroup * args_.k * args_.m);
+    parallel_for(context, ceil_div(args_.n, kGroup), grain, [&](int64_t begin, int64_t end) {
       for (int64_t row = 0; row < args_.m; row += block) {
-        for (int64_t i = begin; i < end; ++i) multiply(i * kFeatures, row, lesser(block, args_.m - row));
+        for (int64_t i = begin; i < end; ++i) multiply(i * kGroup, row, lesser(block, args_.m - row));
       }
     });
   }
@@ -82,72 +85,81 @@ class Int8Product {
     int32_t sum = 0;
     for (int64_t k = 0; k < whole_; ++k) sum += codes_[row * args_.k + k];
     code_sums_[row] = uint32_t(sum);
+    const int64_t first_row = row / Dot::kTileRows * Dot::kTileRows;
+    const int64_t rows = lesser(Dot::kTileRows, args_.m - first_row);
+    int8_t* tiled = tiled_codes_ + first_row * whole_ + (row - first_row) * Dot::kBytes;
+    for (int64_t k = 0; k < whole_; k += Dot::kBytes) memcpy(tiled + k * rows, codes_ + row * args_.k + k, Dot::kBytes);
   }
 
   void multiply(int64_t first_feature, int64_t first_row, int64_t rows) const {
     Tile tile;
-    for (int f = 0; f < kFeatures; ++f) {
+    float steps[kGroup];
+    float shifts[kGroup];
+    for (int f = 0; f < kGroup; ++f) {
       // Past the last row, the last one is computed again and dropped.
-      tile.weights[f] =
-          static_cast<const int8_t*>(args_.weight.data) + lesser(first_feature + f, args_.n - 1) * args_.k;
+      const int64_t n = lesser(first_feature + f, args_.n - 1);
+      tile.weights[f] = static_cast<const int8_t*>(args_.weight.data) + n * args_.k;
+      steps[f] = int8_step(static_cast<const float*>(args_.absmax.data)[n]);
+      shifts[f] = args_.bias.data != nullptr ? Scalar::load(static_cast<const T*>(args_.bias.data) + n) : 0.0F;
     }
-    for (int64_t r = 0; r < rows; r += Dot::kTileRows) multiply_codes<Dot::kTileRows>(tile, first_row, r, rows - r);
-    multiply_outliers(tile, first_row, rows);
-
-    const T* bias = static_cast<const T*>(args_.bias.data);
-    for (int64_t n = first_feature; n < lesser(first_feature + kFeatures, args_.n); ++n) {
-      const int64_t f = n - first_feature;
-      const float step = int8_step(static_cast<const float*>(args_.absmax.data)[n]);
-      const float shift = bias != nullptr ? Scalar::load(bias + n) : 0.0F;
-      for (int64_t r = 0, row = first_row; r < rows; ++r, ++row) {
-        auto sum = int32_t(tile.sums[r][f] - Dot::kWeightBias * code_sums_[row]);
-        for (int64_t k = whole_; k < args_.k; ++k) sum += tile.weights[f][k] * codes_[row * args_.k + k];
-        const float result = (float(sum) * int8_step(absmax_[row]) + tile.outliers[r][f]) * step + shift;
-        Scalar::store(static_cast<T*>(args_.output.data) + row * args_.n + n, result);
+    memset(tile.outliers, 0, rows * sizeof(tile.outliers[0]));
+    for (int64_t r = 0; r < rows; r += Dot::kTileRows) {
+      for (int f = 0; f < kGroup; f += kFeatures) {
+        multiply_codes<Dot::kTileRows>(tile, f, first_row, r, rows - r);
+        if (r == 0) multiply_outliers(tile, f, first_row, rows);
       }
+    }
+
+    for (int64_t r = 0, row = first_row; r < rows; ++r, ++row) {
+      for (int64_t k = whole_; k < args_.k; ++k) {
+        for (int f = 0; f < kGroup; ++f) tile.sums[r][f] += tile.weights[f][k] * codes_[row * args_.k + k];
+      }
+      const float step = int8_step(absmax_[row]);
+      const uint32_t excess = Dot::kWeightBias * code_sums_[row];
+      float results[kGroup];
+      for (int f = 0; f < kGroup; ++f) {
+        results[f] = (float(int32_t(tile.sums[r][f] - excess)) * step + tile.outliers[r][f]) * steps[f] + shifts[f];
+      }
+      store_floats<V>(results, lesser(kGroup, args_.n - first_feature),
+                      static_cast<T*>(args_.output.data) + row * args_.n + first_feature);
     }
   }
 
   template <int kRows>
-  void multiply_codes(Tile& tile, int64_t first_row, int64_t r, int64_t rows) const {
+  void multiply_codes(Tile& tile, int feature, int64_t first_row, int64_t r, int64_t rows) const {
     if constexpr (kRows > 1) {
-      if (rows < kRows) return multiply_codes<kRows - 1>(tile, first_row, r, rows);
+      if (rows < kRows) return multiply_codes<kRows - 1>(tile, feature, first_row, r, rows);
     }
-    const int8_t* x = codes_ + (first_row + r) * args_.k;
-    const int64_t pitch = args_.k;
-    // Each pass over these weight rows asks for a share of the next ones.
+    const int8_t* x = tiled_codes_ + (first_row + r) * whole_;
+    const int8_t* const* weights = tile.weights + feature;
+    // A lone pass asks for the next tile's weights. Several share the next group's, two rows each.
+    const bool lone = r == 0 && rows == kRows;
     const int64_t share = r / Dot::kTileRows;
-    const int64_t ahead = (kFeatures + share % kFeatures) * pitch;
-    const bool only_pass = r == 0 && rows == kRows;
+    const int64_t ahead = (lone ? kFeatures : kGroup + 2 * share) * args_.k;
     typename Dot::Sums sums[kRows][kFeatures] = {};
-    for (int64_t k = 0; k < whole_; k += Dot::kBytes) {
-      V::prefetch(tile.weights[0], ahead + k);
-      V::prefetch(tile.weights[0], (kFeatures + kFeatures - 1 - share % kFeatures) * pitch + k);
-      if (only_pass) {
-        V::prefetch(tile.weights[1], kFeatures * pitch + k);
-        V::prefetch(tile.weights[2], kFeatures * pitch + k);
+    const auto pass = [&]<int kPrefetches>() {
+      for (int64_t k = 0; k < whole_; k += Dot::kBytes, x += kRows * Dot::kBytes) {
+        BNB_UNROLL for (int f = 0; f < kPrefetches; ++f) V::prefetch(weights[f], ahead + k);
+        decltype(Dot::weights(x)) w[kFeatures];
+        BNB_UNROLL for (int f = 0; f < kFeatures; ++f) w[f] = Dot::weights(weights[f] + k);
+        BNB_UNROLL for (int64_t i = 0; i < kRows; ++i) {
+          const auto codes = Dot::activations(x + i * Dot::kBytes);
+          BNB_UNROLL for (int f = 0; f < kFeatures; ++f) sums[i][f] = Dot::accumulate(sums[i][f], w[f], codes);
+        }
       }
-      decltype(Dot::weights(x)) w[kFeatures];
-      BNB_UNROLL for (int f = 0; f < kFeatures; ++f) w[f] = Dot::weights(tile.weights[f] + k);
-      BNB_UNROLL for (int i = 0; i < kRows; ++i) {
-        const auto codes = Dot::activations(x + i * pitch + k);
-        BNB_UNROLL for (int f = 0; f < kFeatures; ++f) sums[i][f] = Dot::accumulate(sums[i][f], w[f], codes);
-      }
-    }
-    BNB_UNROLL for (int i = 0; i < kRows; ++i) Dot::store_sums(sums[i], tile.sums[r + i]);
+    };
+    lone ? pass.template operator()<4>() : share < 2 ? pass.template operator()<2>() : pass.template operator()<0>();
+    BNB_UNROLL for (int i = 0; i < kRows; ++i) Dot::store_sums(sums[i], tile.sums[r + i] + feature);
   }
 
-  void multiply_outliers(Tile& tile, int64_t first_row, int64_t rows) const {
-    memset(tile.outliers, 0, rows * sizeof(tile.outliers[0]));
+  void multiply_outliers(Tile& tile, int feature, int64_t first_row, int64_t rows) const {
     for (int64_t first = 0; first < outliers_; first += kOutlierPiece) {
       const int64_t count = lesser(kOutlierPiece, outliers_ - first);
-      int8_t picked[kFeatures][kOutlierPiece];
-      float weights[kFeatures][kOutlierPiece];
-      for (int64_t i = 0; i < count; ++i) {
-        BNB_UNROLL for (int f = 0; f < kFeatures; ++f) picked[f][i] = tile.weights[f][columns_[first + i]];
-      }
+      int32_t picked[kFeatures][kOutlierPiece];
+      alignas(64) float weights[kFeatures][kOutlierPiece];
+      for (int f = 0; f < kFeatures; ++f) gather(tile.weights[feature + f], columns_ + first, count, picked[f]);
       for (int f = 0; f < kFeatures; ++f) {
-        for (int64_t i = 0; i < count; ++i) weights[f][i] = picked[f][i];
+        for (int64_t i = 0; i < count; ++i) weights[f][i] = float(picked[f][i]);
       }
       for (int64_t r = 0; r < rows; ++r) {
         const float* x = outlier_values_ + (first_row + r) * outliers_ + first;
@@ -156,7 +168,7 @@ class Int8Product {
           BNB_UNROLL for (int f = 0; f < kFeatures; ++f) sums[f] =
               V::mul_add(V::load(weights[f] + i), V::load(x + i), sums[f]);
         }
-        V::add_sums(sums, tile.outliers[r]);
+        V::add_sums(sums, tile.outliers[r] + feature);
       }
     }
   }
@@ -164,6 +176,7 @@ class Int8Product {
   const ProductInt8& args_;
   int64_t whole_;  // columns that whole vectors cover
   int8_t* codes_;
+  int8_t* tiled_codes_;  // in the order that multiply_codes reads them
   float* absmax_;
   uint32_t* code_sums_;
   int32_t* columns_;

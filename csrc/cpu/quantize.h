@@ -27,6 +27,7 @@ void rank_blocks(Context& context, const Quantize& args, const Tree& tree, const
       for (; i + V::kLanes <= count; i += V::kLanes) V::store(values + i, V::add(V::load(input + i), V::splat(shift)));
       for (; i < padded; ++i) values[i] = i < count ? Scalar::load(input + i) + shift : 0.0F;
 
+      bool normalized = true;
       // Separate passes, so that no block waits for its own reduction and division.
       for (int64_t start = 0; start < blocks * blocksize; start += blocksize) {
         auto magnitudes = V::zeros();
@@ -35,12 +36,13 @@ void rank_blocks(Context& context, const Quantize& args, const Tree& tree, const
         absmax[start >> args.block_shift] = V::largest(magnitudes);
       }
       for (int64_t start = 0; start < blocks * blocksize; start += blocksize) {
-        const auto reciprocal = V::splat(block_reciprocal(absmax[start >> args.block_shift], args.exact_zeros));
+        const float reciprocal = block_reciprocal(absmax[start >> args.block_shift], args.exact_zeros);
+        normalized = normalized && normalizes(reciprocal);
         for (i = start; i < start + blocksize; i += V::kLanes) {
-          V::store(values + i, V::mul(V::load(values + i), reciprocal));
+          V::store(values + i, V::mul(V::load(values + i), V::splat(reciprocal)));
         }
       }
-      tree.rank_all(values, padded, ranks);
+      tree.rank_all(values, padded, ranks, normalized);
       emit(first, count, ranks);
     }
   });
@@ -59,7 +61,7 @@ void quantize_4bit(Context& context, const Quantize& args, const Codebook4& code
 
 template <class V>
 void quantize_8bit(Context& context, const Quantize& args, Buffer map) {
-  const CutTree<V, 8> tree([&](int i) { return map_cut(static_cast<const float*>(map.data), i); });
+  const CodeSearch<V> tree(static_cast<const float*>(map.data), args.count);
   const auto emit = [&](int64_t first, int64_t count, const uint8_t* ranks) {
     memcpy(static_cast<uint8_t*>(args.codes.data) + first, ranks, count);
   };

@@ -54,6 +54,7 @@ add_library(kernels_cuda MODULE
   product_4bit_mma.cu
   rows_int8.cu
   product_int8.cu
+  product_int8_resident.cu
   optimizer.cu
   paging.cpp
 )

@@ -41,7 +41,7 @@ struct Codes8 {
   static __device__ int code(uint8_t byte, int64_t /*element*/) { return byte; }
 };
 
-template <class T, class Codes>
+template <class T, class Codes, bool kFlat>
 __global__ void __launch_bounds__(kThreads)
     dequantize_kernel(Window window, const __grid_constant__ Codes codes, T* output) {
   constexpr int kWidth = 16 / sizeof(T);
@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(kThreads)
   float scales[kChunks];
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {
-    const uint64_t element = window.source(start + (chunk * kThreads + threadIdx.x) * kWidth);
+    const int64_t i = start + (chunk * kThreads + threadIdx.x) * kWidth;
+    const uint64_t element = kFlat ? window.first + i : window.source(i);
     bytes[chunk] = *reinterpret_cast<const Bytes*>(window.codes + element / kPerByte);
     scales[chunk] = block_scale(window.scales, element >> window.scales.block_shift);
   }
@@ -87,7 +88,11 @@ void dequantize(Context& context, Window window, const Codes& codes, Buffer outp
                    window.first % 8 == 0 && (window.pitch == 0 || (window.pitch | window.columns) % 8 == 0);
   with_dtype(dtype, [&]<class T>(T) {
     const auto blocks = unsigned(ceil_div(window.count, kThreads * kChunks * 16 / sizeof(T)));
-    launch<dequantize_kernel<T, Codes>>(context, {blocks, kThreads}, window, codes, static_cast<T*>(output.data));
+    auto* to = static_cast<T*>(output.data);
+    if (Codes::kBits == 8 || window.pitch == 0)
+      return launch<dequantize_kernel<T, Codes, true>>(context, {blocks, kThreads}, window, codes, to);
+    if constexpr (Codes::kBits == 4)
+      launch<dequantize_kernel<T, Codes, false>>(context, {blocks, kThreads}, window, codes, to);
   });
 }
 

@@ -72,15 +72,15 @@ __global__ void __launch_bounds__(kThreads, 2) measure_kernel(const __grid_const
     const StateTensor& tensor = batch.tensors[index];
     const Coefficients c = coefficients_of<kRule>(batch, tensor);
     float2 squares{};
-    for (int64_t block = begin + warp_index(); block < end; block += kWarps) {
-      StateBlock<T, kRule, kQuantized> state(tensor, block, maps);
+    for_each_block<kWarps>(
+        StateArrays<T, kRule, kQuantized>(tensor, begin, end), tensor.aligned, maps, [&](auto block) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const float direction = clipped_direction<kRule, kQuantized>(c, state.p[i], state.g[i], state.moments[i]);
-        squares.x += state.p[i] * state.p[i];
-        if (i < state.inside()) squares.y += direction * direction;
-      }
-    }
+          for (int i = 0; i < 8; ++i) {
+            const float direction = clipped_direction<kRule, kQuantized>(c, block.p[i], block.g[i], block.moments[i]);
+            squares.x += block.p[i] * block.p[i];
+            if (block.has(i)) squares.y += direction * direction;
+          }
+        });
     squares = warp_sum(squares);
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = squares;
     __syncthreads();
@@ -107,24 +107,34 @@ __global__ void __launch_bounds__(kThreads, 2) step_kernel(const __grid_constant
   bool tabulated = kQuantized;
 #pragma unroll 1
   for (int which = 0; kQuantized && which < min(moment_count(kRule), 2); ++which) {
-    tabulated = maps.search[which].fill(maps.values[which], true) && tabulated;
+    tabulated = maps.search[which].fill(batch.maps[which], true) && tabulated;
   }
 
   for_each_part(batch, [&](int index, int64_t begin, int64_t end) {
     const StateTensor& tensor = batch.tensors[index];
     Coefficients c = coefficients_of<kRule>(batch, tensor);
     if (can_clip(kRule) && batch.squares != nullptr) c.lr *= clipping_of(batch, index);
-    for (int64_t block = begin + warp_index(); block < end; block += kWarps) {
-      StateBlock<T, kRule, kQuantized> state(tensor, block, maps);
-      if (kQuantized && block + kWarps < end) state.prefetch(kWarps);
+    const StateArrays<T, kRule, kQuantized> arrays(tensor, begin, end);
+    for_each_block<kWarps>(arrays, tensor.aligned, maps, [&](auto block) {
+      float poison = 0;  // NaN if any gradient is not finite
 #pragma unroll
-      for (int i = 0; i < 8; ++i) state.p[i] = update<kRule, kQuantized>(c, state.p[i], state.g[i], state.moments[i]);
+      for (int i = 0; i < 8 && drops_bad_gradients(kRule, kQuantized); ++i)
+        poison = fmaf(block.g[i] * c.grad_scale, 0.0F, poison);
+      if (poison == 0 && !batch.settings.skip_zeros) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) block.p[i] = update<kRule>(c, block.p[i], block.g[i], block.moments[i]);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          block.p[i] = guarded_update<kRule, kQuantized>(c, block.p[i], block.g[i], block.moments[i]);
+      }
       if (std::is_same_v<T, nv_bfloat16> && batch.settings.stochastic) {
 #pragma unroll
-        for (int i = 0; i < 8; ++i) state.p[i] = round_stochastically(state.p[i], c.random_key, state.first() + i);
+        for (int i = 0; i < 8; ++i)
+          block.p[i] = round_stochastically(block.p[i], c.random_key, arrays.first + block.element(i));
       }
-      state.store(maps, tabulated);
-    }
+      block.store(maps, tabulated);
+    });
   });
 }
 
@@ -152,7 +162,7 @@ void launch_batch(Context& context, const Gpu& gpu, Batch& batch) {
   const int64_t blocks = batch.first_blocks[batch.count];
   // 8-bit state wants long runs, to repay filling the tables. Short ones balance better.
   const int64_t shares = gpu.multiprocessors * (kQuantized ? 2 : 16);
-  batch.run = ceil_div(ceil_div(blocks, shares), kWarps) * kWarps;
+  batch.run = lesser(ceil_div(ceil_div(blocks, shares), kWarps) * kWarps, (1 << 30) / kStateBlock);
   const Grid grid{unsigned(ceil_div(blocks, batch.run)), kThreads, kQuantized ? int(sizeof(StateMaps)) : 0};
   if constexpr (can_clip(kRule)) {
     if (batch.settings.max_unorm > 0) {

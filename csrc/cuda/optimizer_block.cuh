@@ -14,7 +14,7 @@ struct StateTensor {
   int64_t* step;
   int64_t count;
   uint32_t stream;
-  bool aligned;  // every lane's 8 elements load as whole vectors
+  bool aligned;  // a lane's elements load as whole vectors
 };
 
 struct StateMaps {
@@ -22,78 +22,86 @@ struct StateMaps {
   CodeSearch search[2];
 };
 
+// A tensor's arrays from one of its blocks on. Offsets from here fit 32 bits, which spares the loops much work.
 template <class T, Rule kRule, bool kQuantized>
-class StateBlock {
+struct StateArrays {
   static constexpr int kMoments = moment_count(kRule);
   using State = std::conditional_t<kQuantized, uint8_t, float>;
-  using Values = Vector<float, 8>;
+
+  T* parameter;
+  const T* grad;
+  State* states[kMoments];
+  float* absmax[kMoments];
+  int64_t first;
+  int count;
+
+  __device__ __forceinline__ StateArrays(const StateTensor& tensor, int64_t first_block, int64_t end_block)
+      : first(first_block * kStateBlock), count(int(lesser(end_block * kStateBlock, tensor.count) - first)) {
+    parameter = static_cast<T*>(tensor.parameter) + first;
+    grad = static_cast<const T*>(tensor.grad) + first;
+#pragma unroll
+    for (int j = 0; j < kMoments; ++j) {
+      const int plane = is_state2(kRule, j) ? 0 : j;
+      states[j] = static_cast<State*>(tensor.state[which(j)]) + plane * tensor.count + first;
+      absmax[j] = tensor.absmax[which(j)] + plane * ceil_div(tensor.count, kStateBlock) + first_block;
+    }
+  }
+
+  static constexpr __device__ int which(int moment) { return is_state2(kRule, moment) ? 1 : 0; }
+};
+
+// Unless kWhole, the block may be short or misaligned, and elements past its end are zeros.
+template <class T, Rule kRule, bool kQuantized, bool kWhole>
+class StateBlock {
+  using Arrays = StateArrays<T, kRule, kQuantized>;
+  using State = typename Arrays::State;
+  static constexpr int kMoments = Arrays::kMoments;
+  // A lane has runs of at most 16 bytes, so that a warp's accesses leave no gaps.
+  static constexpr int kRun = sizeof(T) == 4 || !kQuantized ? 4 : 8;
 
  public:
-  Values p;
-  Values g;
+  Vector<float, 8> p;
+  Vector<float, 8> g;
   float moments[8][kMoments];
 
-  // Elements past the tensor's end are zeros.
-  __device__ __forceinline__ StateBlock(const StateTensor& tensor, int64_t block, const StateMaps& maps)
-      : tensor_(tensor), block_(block), first_(block * kStateBlock + threadIdx.x % 32 * 8) {
-    Words<T> parameter;
-    Words<T> grad;
+  __device__ __forceinline__ StateBlock(const Arrays& arrays, uint32_t block, const StateMaps& maps)
+      : arrays_(arrays), block_(block) {
+    const Words<T> parameter = load(arrays.parameter);
+    const Words<T> grad = load(arrays.grad);
     Words<State> states[kMoments];
     float absmax[kMoments];
-    const auto load_all = [&](const auto& load) {
-      parameter = load(static_cast<const T*>(tensor.parameter) + first_);
-      grad = load(static_cast<const T*>(tensor.grad) + first_);
 #pragma unroll
-      for (int j = 0; j < kMoments; ++j) states[j] = load(state_of(j));
-    };
-#pragma unroll
-    for (int j = 0; j < kMoments && kQuantized; ++j) absmax[j] = *absmax_of(j);
-    whole_ = tensor.aligned && (block + 1) * kStateBlock <= tensor.count;
-    if (whole_) {
-      load_all([]<class E>(const E* from) { return *reinterpret_cast<const Words<E>*>(from); });
-    } else {
-      load_all([&]<class E>(const E* from) { return load_ragged<8>(from, inside()); });
+    for (int j = 0; j < kMoments; ++j) {
+      states[j] = load(arrays.states[j]);
+      if constexpr (kQuantized) absmax[j] = arrays.absmax[j][block];
     }
-
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      p[i] = float(reinterpret_cast<const T*>(parameter.items)[i]);
-      g[i] = float(reinterpret_cast<const T*>(grad.items)[i]);
+      p[i] = float_at<T>(parameter, i);
+      g[i] = float_at<T>(grad, i);
 #pragma unroll
       for (int j = 0; j < kMoments; ++j) {
         if constexpr (kQuantized) {
-          moments[i][j] = maps.values[which(j)][states[j][i / 4] >> 8 * (i % 4) & 255] * absmax[j];
+          // The dot product picks a byte and makes it an offset.
+          const auto* map = reinterpret_cast<const uint8_t*>(maps.values[Arrays::which(j)]);
+          const float value = *reinterpret_cast<const float*>(map + __dp4a(states[j][i / 4], 4U << 8 * (i % 4), 0U));
+          moments[i][j] = has(i) ? value * absmax[j] : 0.0F;
         } else {
           moments[i][j] = float_of(states[j][i]);
         }
       }
     }
-    if (kQuantized && !whole_) {
-#pragma unroll
-      for (int i = 0; i < 8 * kMoments; ++i) {
-        if (i / kMoments >= inside()) moments[i / kMoments][i % kMoments] = 0;
-      }
-    }
   }
 
-  __device__ __forceinline__ int64_t first() const { return first_; }
-  __device__ __forceinline__ int inside() const { return int(lesser(8, tensor_.count - first_)); }
-
-  // Starts a later block, which must exist, on its way to L2.
-  __device__ __forceinline__ void prefetch(int blocks_ahead) const {
-    const int ahead = blocks_ahead * kStateBlock;
-    if (first_ + ahead >= tensor_.count) return;
-    const auto fetch = [](const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); };
-    fetch(static_cast<const T*>(tensor_.parameter) + first_ + ahead);
-    fetch(static_cast<const T*>(tensor_.grad) + first_ + ahead);
-#pragma unroll
-    for (int j = 0; j < kMoments; ++j) fetch(state_of(j) + ahead);
+  __device__ __forceinline__ uint32_t element(int i) const {
+    return block_ * kStateBlock + i / kRun * (32 * kRun) + threadIdx.x % 32 * kRun + i % kRun;
   }
+  __device__ __forceinline__ bool has(int i) const { return kWhole || element(i) < arrays_.count; }
 
   __device__ __forceinline__ void store(const StateMaps& maps, bool tabulated) const {
     Words<T> parameter;
     store_floats(reinterpret_cast<T*>(parameter.items), p);
-    store_words(static_cast<T*>(tensor_.parameter) + first_, parameter);
+    store(arrays_.parameter, parameter);
 #pragma unroll
     for (int j = 0; j < kMoments; ++j) {
       Words<State> state;
@@ -103,56 +111,84 @@ class StateBlock {
 #pragma unroll
         for (int i = 0; i < 8; ++i) state[i] = bits_of(moments[i][j]);
       }
-      store_words(state_of(j), state);
+      store(arrays_.states[j], state);
     }
   }
 
  private:
   template <class E>
   using Words = Vector<uint32_t, 2 * sizeof(E)>;
+  template <class E>
+  using Run = Vector<uint32_t, kRun * sizeof(E) / 4>;
 
-  static constexpr __device__ int which(int moment) { return is_state2(kRule, moment) ? 1 : 0; }
-  static constexpr __device__ int plane(int moment) { return is_state2(kRule, moment) ? 0 : moment; }
-
-  __device__ __forceinline__ State* state_of(int moment) const {
-    return static_cast<State*>(tensor_.state[which(moment)]) + plane(moment) * tensor_.count + first_;
+  template <class E>
+  __device__ __forceinline__ Words<E> load(const E* array) const {
+    Words<E> words;
+#pragma unroll
+    for (int i = 0; i < 8; i += kRun) {
+      const E* from = array + element(i);
+      reinterpret_cast<Run<E>*>(words.items)[i / kRun] =
+          kWhole ? *reinterpret_cast<const Run<E>*>(from) : load_ragged<kRun>(from, arrays_.count - int(element(i)));
+    }
+    return words;
   }
-  __device__ __forceinline__ float* absmax_of(int moment) const {
-    return tensor_.absmax[which(moment)] + plane(moment) * ceil_div(tensor_.count, kStateBlock) + block_;
+
+  template <class E>
+  __device__ __forceinline__ void store(E* array, const Words<E>& words) const {
+#pragma unroll
+    for (int i = 0; i < 8; i += kRun) {
+      const Run<E>& run = reinterpret_cast<const Run<E>*>(words.items)[i / kRun];
+      if constexpr (kWhole) {
+        *reinterpret_cast<Run<E>*>(array + element(i)) = run;
+      } else {
+        store_ragged<kRun>(array + element(i), run, arrays_.count - int(element(i)));
+      }
+    }
   }
 
   __device__ __forceinline__ Words<uint8_t> encode(int moment, const StateMaps& maps, bool tabulated) const {
     uint32_t largest = 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) largest = max(largest, magnitude_bits(moments[i][moment]));
+    for (int i = 0; i < 8; ++i) largest = max_magnitude(largest, moments[i][moment]);
     const float absmax = float_of(warp_max(largest));
-    if (threadIdx.x % 32 == 0) *absmax_of(moment) = absmax;
+    if (threadIdx.x % 32 == 0) arrays_.absmax[moment][block_] = absmax;
     const float reciprocal = block_reciprocal(absmax, true);
     const float least_negative = maps.values[0][kLeastNegativeCode];
-    Values units;
+    Vector<float, 8> units;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      units[i] = which(moment) == 1 ? moments[i][moment] * reciprocal
-                                    : state_to_encode(moments[i][moment], reciprocal, least_negative);
+      const float value = moments[i][moment];
+      units[i] = Arrays::which(moment) == 1 ? value * reciprocal : state_to_encode(value, reciprocal, least_negative);
     }
-    const bool fast = tabulated && absmax < 0x1p126F;
-    const CodeSearch& search = maps.search[which(moment)];
-    return {search.four_codes(units.items, fast), search.four_codes(units.items + 4, fast)};
+    return maps.search[Arrays::which(moment)].eight_codes(units, tabulated && absmax < 0x1p126F);
   }
 
-  template <class E>
-  __device__ __forceinline__ void store_words(E* to, const Words<E>& words) const {
-    if (whole_) {
-      *reinterpret_cast<Words<E>*>(to) = words;
-    } else {
-      store_ragged<8>(to, words, inside());
-    }
-  }
-
-  const StateTensor& tensor_;
-  int64_t block_;
-  int64_t first_;
-  bool whole_;
+  const Arrays& arrays_;
+  uint32_t block_;
 };
+
+// Calls `body(block)` with each of a warp's blocks in turn.
+template <int kWarps, class T, Rule kRule, bool kQuantized, class Body>
+__device__ __forceinline__ void for_each_block(const StateArrays<T, kRule, kQuantized>& arrays, bool aligned,
+                                               const StateMaps& maps, const Body& body) {
+  const uint32_t whole = aligned ? arrays.count / kStateBlock : 0;
+  uint32_t block = warp_index();
+  // With 8-bit state the arithmetic takes as long as the memory does, so the next block starts for L2 meanwhile.
+  // Each lane asks for one line: of the parameter, the gradient or a moment.
+  const uint32_t lane = threadIdx.x % 32;
+  const int array = lane < 16 ? lane / 8 : min(lane / 2 - 6, arrays.kMoments + 1);
+  const uint32_t size = array < 2 ? sizeof(T) : 1;
+  const void* start = array == 0 ? arrays.parameter : arrays.grad;
+#pragma unroll
+  for (int j = 0; j < arrays.kMoments; ++j) start = array == j + 2 ? arrays.states[j] : start;
+  const uint8_t* line = static_cast<const uint8_t*>(start) + lane % (2 * size) * 128;
+  for (; block < whole; block += kWarps) {
+    if (kQuantized && block + kWarps < whole)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(line + uint64_t{block + kWarps} * (kStateBlock * size)));
+    body(StateBlock<T, kRule, kQuantized, true>(arrays, block, maps));
+  }
+  for (; block * kStateBlock < arrays.count; block += kWarps)
+    body(StateBlock<T, kRule, kQuantized, false>(arrays, block, maps));
+}
 
 }  // namespace bnb::cuda

@@ -111,9 +111,7 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kLoads * 4; ++i) {
 #pragma unroll
       for (int j = 0; j < 2 * (kRows / 8); ++j) {
-        asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-            : "+r"(sums[j % 2][j / 2][0]), "+r"(sums[j % 2][j / 2][1])
-            : "r"(w[i / 4][j % 2][i % 4]), "r"(x[i / 4][j / 2][i % 4]));
+        mma_int8(sums[j % 2][j / 2], w[i / 4][j % 2][i % 4], x[i / 4][j / 2][i % 4]);
       }
     }
   }
@@ -141,6 +139,8 @@ void launch_mma(Context& context, const Int8Operands<T>& operands, bool aligned)
 void product_int8(Context& context, const ProductInt8& args) {
   const Gpu gpu = use_gpu(context.device);
   const bool aligned = args.k % 16 == 0 && is_aligned(args.weight, 16);
+  if (aligned && is_aligned(args.input, 16) && fits_resident_int8(gpu, args))
+    return product_int8_resident(context, gpu, args);
 #ifdef BNB_HOPPER
   if (gpu.hopper && aligned) return product_int8_wgmma(context, gpu, args);
 #endif

@@ -1,4 +1,4 @@
-// LLM.int8's product on Hopper, in one launch. While the first weights travel, the whole grid quantizes the input.
+// LLM.int8's product on Hopper, in one launch. First the whole grid quantizes the input.
 // A tile's integer sums then become floats in place, and its outlier columns are a few more steps, in bf16.
 #include <bit>
 
@@ -11,16 +11,23 @@ namespace {
 constexpr int kThreads = 384;  // two math warpgroups, then the loader's
 constexpr int kDepth = 128;    // bytes of a row in one stage
 
+// The weights of this many outlier columns are picked out of the stages as they pass. Any more are read again.
+constexpr int kKeptColumns = 256;
+
 template <int kRows>
 struct Shared {
   struct alignas(1024) Stage {
     uint8_t activations[kRows * kDepth];
     uint8_t weights[128 * kDepth];
   };
-  static constexpr int kStages = (200 << 10) / sizeof(Stage);
+  static constexpr int kStages = (192 << 10) / sizeof(Stage);
 
   Stage stages[kStages];
-  float row_steps[8][kRows];  // a copy for each math warp
+  union {
+    ColumnMask mask;
+    int8_t kept_weights[128][kKeptColumns + 4];  // padded for the banks
+  };
+  int kept_columns[kKeptColumns];
   Barrier full[kStages];
   Barrier empty[kStages];
 };
@@ -36,7 +43,6 @@ struct Tiling {
   int feature_tiles;
   int row_tiles;
   int steps;
-  int head_start;
 
   __device__ int tiles() const { return feature_tiles * row_tiles; }
 
@@ -51,31 +57,23 @@ struct Tiling {
 };
 
 template <int kRows>
-__device__ __forceinline__ void load_weights(Shared<kRows>& shared, int stage, const Matrices& matrices,
-                                             const Tiling& tiling, int feature_tile, int step) {
-  shared.full[stage].arrive_expecting((kRows + tiling.features) * kDepth);
-  copy_box(shared.stages[stage].weights, matrices.weights, feature_tile * tiling.features, step * kDepth,
-           shared.full[stage]);
-}
-
-template <int kRows>
 __device__ __forceinline__ void load_stages(Shared<kRows>& shared, const Matrices& matrices, const Tiling& tiling,
                                             const int* outlier_count) {
+  const int outlier_bytes = 2 * *outlier_count;
   Ring<Shared<kRows>::kStages> ring;
-  int started = tiling.head_start;
-  for (int tile = blockIdx.x; tile < tiling.tiles(); tile += gridDim.x, started = 0) {
+  for (int tile = blockIdx.x; tile < tiling.tiles(); tile += gridDim.x) {
     const int2 at = tiling.locate(tile);
 #pragma unroll 1
     for (int step = 0; step < tiling.steps; ++step, ring.advance()) {
-      if (step >= started) {
-        shared.empty[ring.stage].wait(ring.parity ^ 1);
-        load_weights(shared, ring.stage, matrices, tiling, at.y, step);
-      }
+      shared.empty[ring.stage].wait(ring.parity ^ 1);
+      shared.full[ring.stage].arrive_expecting((kRows + tiling.features) * kDepth);
+      copy_box(shared.stages[ring.stage].weights, matrices.weights, at.y * tiling.features, step * kDepth,
+               shared.full[ring.stage]);
       copy_box(shared.stages[ring.stage].activations, matrices.codes, at.x * kRows, step * kDepth,
                shared.full[ring.stage]);
     }
 #pragma unroll 1
-    for (int byte = 0, end = 2 * *outlier_count; byte < end; byte += kDepth, ring.advance()) {
+    for (int byte = 0, end = outlier_bytes; byte < end; byte += kDepth, ring.advance()) {
       shared.empty[ring.stage].wait(ring.parity ^ 1);
       shared.full[ring.stage].arrive_expecting(kRows * kDepth);
       copy_box(shared.stages[ring.stage].activations, matrices.outliers, at.x * kRows, byte, shared.full[ring.stage]);
@@ -83,29 +81,50 @@ __device__ __forceinline__ void load_stages(Shared<kRows>& shared, const Matrice
   }
 }
 
-// The weights of up to 64 outlier columns on their way from memory, as a thread's share of the A operand.
-struct PendingOutlierWeights {
-  int codes[4][8];
+// One warp's weights in the outlier columns.
+template <class T, int kRows>
+class OutlierWeights {
+  static constexpr int kTerms = kOutlierTerms<T>;
 
-  __device__ __forceinline__ void load(const int8_t* const (&rows)[2], const int* columns, int count) {
-#pragma unroll
-    for (int slice = 0; slice < 4; ++slice) {
-      if (16 * slice >= count) break;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int2 pair = reinterpret_cast<const int2*>(columns)[8 * slice + 4 * half + threadIdx.x % 4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) codes[slice][4 * half + i] = rows[i / 2][i % 2 == 0 ? pair.x : pair.y];
+ public:
+  __device__ __forceinline__ OutlierWeights(Shared<kRows>& shared, int kept) : shared_(shared), kept_(kept) {}
+
+  __device__ __forceinline__ void keep(const uint8_t* stage, int step) {
+    if (next_column_ >= (step + 1) * kDepth) return;
+    const int lane = threadIdx.x % 32;
+    const int row = threadIdx.x / 32 * 16 + lane % 16;
+    for (int count = 32; count == 32 && next_ < kept_; next_ += count) {
+      const int column = next_ + lane < kept_ ? shared_.kept_columns[next_ + lane] - step * kDepth : kDepth;
+      count = __popc(__ballot_sync(kAllLanes, column < kDepth));
+      for (int i = lane / 16; i - lane / 16 < count; i += 2) {
+        const int byte = __shfl_sync(kAllLanes, column, i);
+        if (i < count) shared_.kept_weights[row][next_ + i] = stage[swizzle<kDepth>(row * kDepth + byte)];
       }
     }
+    next_column_ = next_ < kept_ ? shared_.kept_columns[next_] : INT_MAX;
+    __syncwarp();
   }
 
-  __device__ __forceinline__ void convert(uint32_t (&a)[4][4]) const {
+  // This thread's share of the A operand for 16 entries of the list. Those that pad the list meet zeros.
+  __device__ __forceinline__ void operand(uint32_t (&a)[4], int first, const int8_t* const (&rows)[2],
+                                          const int* columns) const {
+    float codes[8];
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      a[i / 4][i % 4] = round_pair<nv_bfloat16>(float(codes[i / 4][i % 4 * 2]), float(codes[i / 4][i % 4 * 2 + 1]));
+    for (int i = 0; i < 8; ++i) {
+      const int entry = first + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      const int row = threadIdx.x / 32 * 16 + i / 2 % 2 * 8 + threadIdx.x % 32 / 4;
+      codes[i] =
+          first < kKeptColumns * kTerms ? shared_.kept_weights[row][entry / kTerms] : rows[i / 2 % 2][columns[entry]];
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) a[i] = round_pair<nv_bfloat16>(codes[2 * i], codes[2 * i + 1]);
   }
+
+ private:
+  Shared<kRows>& shared_;
+  int kept_;
+  int next_ = 0;
+  int next_column_ = 0;
 };
 
 // A thread has features f and f + 8 of pairs of rows.
@@ -150,6 +169,14 @@ __device__ __forceinline__ void multiply_stages(Shared<kRows>& shared, const Int
   const int lane = threadIdx.x % 32;
   const Outliers& outliers = operands.input().outliers;
   const int outlier_count = __shfl_sync(kAllLanes, *outliers.count, 0);
+  const int kept = min(outlier_count / kOutlierTerms<T> + 1, kKeptColumns);
+  for (int i = threadIdx.x; i < kept; i += 2 * tiling.features) {
+    // Padding repeats column 0, which must not look as if it were still to come.
+    const int entry = i * kOutlierTerms<T>;
+    const int column = entry < outlier_count ? outliers.columns[entry] : 0;
+    shared.kept_columns[i] = column == 0 && (i > 0 || outlier_count == 0) ? INT_MAX : column;
+  }
+  tiling.features == 128 ? sync_math<256>() : sync_math<128>();
   Ring<Shared<kRows>::kStages> ring;
   const auto release = [&](int stage) {
     if (lane == 0) shared.empty[stage].arrive();
@@ -158,11 +185,21 @@ __device__ __forceinline__ void multiply_stages(Shared<kRows>& shared, const Int
   for (int tile = blockIdx.x; tile < tiling.tiles(); tile += gridDim.x) {
     const int2 at = tiling.locate(tile);
     const int feature = at.y * tiling.features + warp * 16 + lane / 4;
-    const int8_t* const rows[2] = {operands.weight_row(feature), operands.weight_row(feature + 8)};
+    // What the end of the tile needs is asked for now.
+    constexpr int kRowsOfLane = (kRows + 31) / 32;
+    float absmax[kRowsOfLane];
+#pragma unroll
+    for (int i = 0; i < kRowsOfLane; ++i)
+      absmax[i] = operands.input().absmax[min(at.x * kRows + 32 * i + lane, operands.m - 1)];
+    const float2 weight_absmax{operands.weight_absmax[min(feature, operands.n - 1)],
+                               operands.weight_absmax[min(feature + 8, operands.n - 1)]};
+    const float2 bias{operands.bias_at(feature), operands.bias_at(feature + 8)};
+
+    OutlierWeights<T, kRows> outlier_weights(shared, kept);
     int integers[kRows / 2] = {};
     pin(integers);
     int in_flight = 0;
-    const auto multiply = [&] {
+    for (int step = 0; step < tiling.steps; ++step, ring.advance()) {
       const auto& stage = shared.stages[ring.stage];
       const uint64_t a = operand_at(shared_address(stage.weights) + warp / 4 * 64 * kDepth);
       const uint64_t b = operand_at(shared_address(stage.activations));
@@ -171,55 +208,44 @@ __device__ __forceinline__ void multiply_stages(Shared<kRows>& shared, const Int
 #pragma unroll
       for (int byte = 0; byte < kDepth; byte += 32) wgmma_int8<kRows>(integers, a + byte / 16, b + byte / 16);
       wgmma_commit();
-    };
-
-    // What the end of the tile needs is asked for now, and arrives behind the first step.
-    multiply();
-    PendingOutlierWeights pending{};
-    pending.load(rows, outliers.columns, outlier_count);
-    const float2 steps{operands.feature_step(feature), operands.feature_step(feature + 8)};
-    const float2 bias{operands.bias_at(feature), operands.bias_at(feature + 8)};
-    __syncwarp();
-#pragma unroll
-    for (int r = 0; r < kRows; r += 32) {
-      if (r + lane < kRows) shared.row_steps[warp][r + lane] = operands.row_step(at.x * kRows + r + lane);
-    }
-    __syncwarp();
-    for (int step = 1; step < tiling.steps; ++step) {
-      in_flight = ring.stage;
-      ring.advance();
-      multiply();
       wgmma_wait<1>();
-      release(in_flight);
+      if (step > 0) release(in_flight);
+      outlier_weights.keep(stage.weights, step);
+      in_flight = ring.stage;
     }
     wgmma_wait<0>();
     pin(integers);
-    release(ring.stage);
-    ring.advance();
+    release(in_flight);
 
     float sums[kRows / 2];
 #pragma unroll
-    for (int i = 0; i < kRows / 2; ++i)
-      sums[i] = float(integers[i]) * shared.row_steps[warp][i / 4 * 8 + lane % 4 * 2 + i % 2];
+    for (float& value : absmax) value = int8_step(value);
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i) {
+      const float step = __shfl_sync(kAllLanes, absmax[i / 8], i / 2 * 8 + lane % 4 * 2 + i % 2);
+      const int sum = i / 2 * 4 + i % 2;
+      sums[sum] = float(integers[sum]) * step;
+      sums[sum + 2] = float(integers[sum + 2]) * step;
+    }
     pin(sums);
+    const int8_t* const rows[2] = {operands.weight_row(feature), operands.weight_row(feature + 8)};
     for (int first = 0; first < outlier_count; first += 64, ring.advance()) {
-      uint32_t a[4][4];
-      pending.convert(a);
-      pending.load(rows, outliers.columns + first + 64, outlier_count - first - 64);
       const uint64_t b = operand_at(shared_address(shared.stages[ring.stage].activations));
       shared.full[ring.stage].wait(ring.parity);
-#pragma unroll
-      for (int slice = 0; slice < 4; ++slice) {
-        if (first + 16 * slice >= outlier_count) break;
+      for (int entry = first; entry < min(first + 64, outlier_count); entry += 16) {
+        uint32_t a[4];
+        outlier_weights.operand(a, entry, rows, outliers.columns);
         wgmma_begin();
-        wgmma<nv_bfloat16, kRows>(sums, a[slice], b + 2 * slice);
+        wgmma<nv_bfloat16, kRows>(sums, a, b + (entry - first) / 8);
         wgmma_commit();
         wgmma_wait<0>();
       }
       pin(sums);
       release(ring.stage);
     }
-    store_sums<T, kRows>(sums, operands, at.x * kRows, feature, steps, bias);
+    __syncwarp();
+    store_sums<T, kRows>(sums, operands, at.x * kRows, feature,
+                         {int8_step(weight_absmax.x), int8_step(weight_absmax.y)}, bias);
   }
 }
 
@@ -237,14 +263,12 @@ __global__ void __launch_bounds__(kThreads, 1)
       shared.empty[stage].init(tiling.features / 16);
     }
     publish_to_async_units();
+    prefetch_description(matrices.weights);
     prefetch_description(matrices.codes);
     prefetch_description(matrices.outliers);
-    for (int step = 0; step < tiling.head_start; ++step)
-      load_weights(shared, step, matrices, tiling, tiling.locate(blockIdx.x).y, step);
   }
   __syncwarp();
-
-  operands.quantizer.run();
+  operands.quantizer.run(shared.mask);
   publish_all_to_async_units();
   cooperative_groups::this_grid().sync();
 
@@ -267,9 +291,7 @@ void launch_tiles(Context& context, const Gpu& gpu, const ProductInt8& args, int
                           describe_matrix(input.codes, args.m, args.k, kRows, kDepth),
                           describe_matrix(input.outliers.values, args.m, 2 * input.outliers.pitch, kRows, kDepth)};
   const int steps = int(ceil_div(args.k, kDepth));
-  const Tiling tiling{
-      features, int(ceil_div(args.n, features)), int(ceil_div(args.m, kRows)), steps,
-      int(lesser(steps, getenv("HS") ? lesser(atoi(getenv("HS")), Shared<kRows>::kStages) : Shared<kRows>::kStages))};
+  const Tiling tiling{features, int(ceil_div(args.n, features)), int(ceil_div(args.m, kRows)), steps};
   const int64_t units = int64_t{operands.quantizer.slabs} * operands.quantizer.groups;
   const auto blocks =
       unsigned(lesser(gpu.multiprocessors, greater(units, int64_t{tiling.feature_tiles} * tiling.row_tiles)));

@@ -81,8 +81,7 @@ struct Encode8 {
       for (int i = 0; i < kWidth; ++i) words[i / 4] |= search->by_bisection(values[i]) << 8 * (i % 4);
       return words;
     }
-    const bool fast = tabulated && normalizes(reciprocal);
-    return {search->four_codes(values.items, fast), search->four_codes(values.items + 4, fast)};
+    return search->eight_codes(values, tabulated && normalizes(reciprocal));
   }
 };
 
@@ -141,7 +140,7 @@ __device__ __forceinline__ void quantize_span(const Quantize& args, int64_t star
   uint32_t largest[kChunks] = {};
 #pragma unroll
   for (int i = 0; i < kChunks * kWidth; ++i) {
-    largest[i / kWidth] = max(largest[i / kWidth], magnitude_bits(values[i / kWidth][i % kWidth]));
+    largest[i / kWidth] = max_magnitude(largest[i / kWidth], values[i / kWidth][i % kWidth]);
   }
   spread_over_blocks(largest, args.block_shift);
 

@@ -31,6 +31,39 @@ struct QuantizedRows {
   Outliers outliers;      // optional
 };
 
+template <class T>
+struct EightValues {
+  Vector<uint32_t, 2 * sizeof(T)> words;
+
+  __device__ __forceinline__ float operator[](int i) const { return float_at<T>(words, i); }
+
+  // Sets a bit for each outlier, and returns the largest magnitude_bits of the rest.
+  __device__ __forceinline__ uint32_t scan(float limit, uint32_t& outliers) const {
+    uint32_t largest = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (is_outlier((*this)[i], limit)) {
+        outliers |= 1U << i;
+      } else {
+        largest = max_magnitude(largest, (*this)[i]);
+      }
+    }
+    return largest;
+  }
+
+  __device__ __forceinline__ uint2 codes(float multiplier, uint32_t outliers) const {
+    const auto four = [&](int first) {
+      const auto code = [&](int i) { return int8_code_bits((*this)[first + i], multiplier); };
+      const uint32_t cleared = ((outliers >> first & 15) * 0x204081 & 0x1010101) * 255;  // each bit becomes a byte
+      return low_bytes(code(0), code(1), code(2), code(3)) & ~cleared;
+    };
+    return {four(0), four(4)};
+  }
+};
+
+// A bit for each column. Every thread block keeps a copy in shared memory.
+using ColumnMask = uint32_t[kMaxInt8Depth / 32];
+
 // A warp's unit of work is a slab of 256 columns of a group of rows.
 template <class T>
 struct RowQuantizer {
@@ -67,14 +100,17 @@ struct RowQuantizer {
     group_outliers = static_cast<uint8_t*>(take(int64_t{groups} * slabs * 32));
   }
 
-  __device__ __forceinline__ void run() const {
+  __device__ __forceinline__ void run(ColumnMask& mask) const {
+    const bool has_limit = limit > 0;
+    for (int i = threadIdx.x; has_limit && i < slabs * 8; i += blockDim.x) mask[i] = 0;
     for_each_unit([&](int slab, int group) { scan(slab, group); });
     cooperative_groups::this_grid().sync();
-    for_each_unit([&](int slab, int group) { encode(slab, group); });
+    if (has_limit) merge_outliers(mask);
+    for_each_unit([&](int slab, int group) { encode(slab, group, has_limit ? mask : nullptr); });
   }
 
  private:
-  using Raw = Vector<uint32_t, 2 * sizeof(T)>;
+  using Raw = EightValues<T>;
 
   // Units go to different multiprocessors first.
   template <class Body>
@@ -83,10 +119,6 @@ struct RowQuantizer {
          unit += gridDim.x * (blockDim.x / 32)) {
       body(unit % slabs, unit / slabs);
     }
-  }
-
-  static __device__ __forceinline__ float at(const Raw& raw, int i) {
-    return float(reinterpret_cast<const T*>(raw.items)[i]);
   }
 
   __device__ __forceinline__ void load(Raw (&batch)[kBatch], int first_row, int column) const {
@@ -100,8 +132,8 @@ struct RowQuantizer {
     }
 #pragma unroll
     for (int r = 0; r < kBatch; ++r) {
-      batch[r] = load_ragged<8>(input + int64_t{first_row + r} * columns + column,
-                                first_row + r < rows ? columns - column : 0);
+      batch[r].words = load_ragged<8>(input + int64_t{first_row + r} * columns + column,
+                                      first_row + r < rows ? columns - column : 0);
     }
   }
 
@@ -114,35 +146,40 @@ struct RowQuantizer {
 #pragma unroll
       for (int r = 0; r < kBatch; ++r) {
         if (row + r >= rows) break;
-        uint32_t largest = 0;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          if (is_outlier(at(batch[r], i), limit)) {
-            found |= 1U << i;
-          } else {
-            largest = max(largest, magnitude_bits(at(batch[r], i)));
-          }
-        }
-        largest = warp_max(largest);
+        const uint32_t largest = warp_max(batch[r].scan(limit, found));
         if (lane == 0) slab_largest[int64_t{row + r} * slabs + slab] = largest;
       }
     }
     group_outliers[(int64_t{group} * slabs + slab) * 32 + lane] = uint8_t(found);
   }
 
+  __device__ __forceinline__ void merge_outliers(ColumnMask& mask) const {
+    constexpr int kAtOnce = 8;
+    for (int first = threadIdx.x; first < groups * slabs * 2; first += kAtOnce * blockDim.x) {
+      Vector<uint32_t, 4> bits[kAtOnce] = {};
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int part = first + i * blockDim.x;
+        if (part < groups * slabs * 2) bits[i] = reinterpret_cast<const Vector<uint32_t, 4>*>(group_outliers)[part];
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if ((bits[i][0] | bits[i][1] | bits[i][2] | bits[i][3]) == 0) continue;
+        uint32_t* words = mask + (first + i * blockDim.x) % (slabs * 2) * 4;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          if (bits[i][j] != 0) atomicOr(words + j, bits[i][j]);
+        }
+      }
+    }
+    __syncthreads();
+  }
+
   // Returns this lane's first place among the outlier columns, and the number of them up to the slab's end.
-  __device__ __forceinline__ int2 count_outliers(int slab, uint32_t mine) const {
+  __device__ __forceinline__ int2 count_outliers(int slab, const uint32_t* mask, uint32_t mine) const {
     const int lane = threadIdx.x % 32;
     int before = 0;
-    for (int half_slab = lane; half_slab < 2 * slab; half_slab += 32) {
-      uint4 bits{};
-#pragma unroll 8
-      for (int group = 0; group < groups; ++group) {
-        const uint4 more = reinterpret_cast<const uint4*>(group_outliers)[int64_t{group} * slabs * 2 + half_slab];
-        bits = {bits.x | more.x, bits.y | more.y, bits.z | more.z, bits.w | more.w};
-      }
-      before += __popc(bits.x) + __popc(bits.y) + __popc(bits.z) + __popc(bits.w);
-    }
+    for (int word = lane; mask != nullptr && word < 8 * slab; word += 32) before += __popc(mask[word]);
     int through = __popc(mine);
 #pragma unroll
     for (int lanes = 1; lanes < 32; lanes *= 2) {
@@ -153,13 +190,13 @@ struct RowQuantizer {
     return {before + through - __popc(mine), before + __shfl_sync(kAllLanes, through, 31)};
   }
 
-  __device__ __forceinline__ void set_outliers_aside(int slab, int group, uint32_t mine) const {
+  __device__ __forceinline__ void set_outliers_aside(int slab, int group, const uint32_t* mask, uint32_t mine) const {
     constexpr int kTerms = kOutlierTerms<T>;
     const Outliers& to = result.outliers;
     const int lane = threadIdx.x % 32;
     const int first_row = group * group_rows;
     const int end_row = min(rows, first_row + group_rows);
-    const int2 places = count_outliers(slab, mine);
+    const int2 places = count_outliers(slab, mask, mine);
     // The slab's outlier columns, listed across the lanes, so that a row of them is copied at once.
     const int first = __shfl_sync(kAllLanes, places.x, 0);
     const int count = places.y - first;
@@ -194,10 +231,10 @@ struct RowQuantizer {
     if (group == 0 && lane == 0) *to.count = total + padding;
   }
 
-  __device__ __forceinline__ void encode(int slab, int group) const {
+  __device__ __forceinline__ void encode(int slab, int group, const uint32_t* mask) const {
     const int lane = threadIdx.x % 32;
     const int column = slab * kSlab + lane * 8;
-    uint32_t mine = 0;
+    const uint32_t mine = mask != nullptr ? reinterpret_cast<const uint8_t*>(mask)[slab * 32 + lane] : 0;
     for (int row = group * group_rows; row < min(rows, (group + 1) * group_rows); row += kBatch) {
       Raw batch[kBatch];
       load(batch, row, column);
@@ -207,20 +244,12 @@ struct RowQuantizer {
         for (int r = 0; r < kBatch; ++r)
           largest[r] = max(largest[r], slab_largest[int64_t{min(row + r, rows - 1)} * slabs + s]);
       }
-      if (row == group * group_rows) {
-#pragma unroll 8
-        for (int g = 0; g < groups; ++g) mine |= group_outliers[(int64_t{g} * slabs + slab) * 32 + lane];
-      }
-      const auto kept_bytes = [](uint32_t bits) { return ~(((bits & 15) * 0x204081 & 0x1010101) * 255); };
 #pragma unroll
       for (int r = 0; r < kBatch; ++r) {
         if (row + r >= rows) break;
         const float absmax = float_of(warp_max(largest[r]));
         if (column == 0) result.absmax[row + r] = absmax;
-        const float multiplier = int8_multiplier(absmax);
-        const auto code = [&](int i) { return int8_code_bits(at(batch[r], i), multiplier); };
-        const uint2 codes{low_bytes(code(0), code(1), code(2), code(3)) & kept_bytes(mine),
-                          low_bytes(code(4), code(5), code(6), code(7)) & kept_bytes(mine >> 4)};
+        const uint2 codes = batch[r].codes(int8_multiplier(absmax), mine);
         int8_t* to = result.codes + (row + r) * result.pitch + column;
         if (result.pitch % 8 == 0) {
           if (column < result.pitch) *reinterpret_cast<uint2*>(to) = codes;
@@ -233,7 +262,7 @@ struct RowQuantizer {
       for (int i = 0; i < min(8, columns - column); ++i) result.outlier_columns[column + i] = (mine >> i & 1) != 0;
     }
     if (result.outliers.count != nullptr && (slab == slabs - 1 || __any_sync(kAllLanes, mine != 0))) {
-      set_outliers_aside(slab, group, mine);
+      set_outliers_aside(slab, group, mask, mine);
     }
   }
 };
@@ -257,7 +286,8 @@ constexpr int kRowQuantizerThreads = 512;
 template <class T>
 __global__ void __launch_bounds__(kRowQuantizerThreads, 1)
     quantize_rows_kernel(const __grid_constant__ RowQuantizer<T> quantizer) {
-  quantizer.run();
+  __shared__ ColumnMask mask;
+  quantizer.run(mask);
 }
 
 template <class T>

@@ -41,13 +41,33 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
   }
 }
 
+// Element `i` of those that the words hold.
+template <class T, int kWords>
+__device__ __forceinline__ float float_at(const Vector<uint32_t, kWords>& words, int i) {
+  if constexpr (std::is_same_v<T, nv_bfloat16>)
+    return float_of(i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & 0xffff0000U);
+  else
+    return float(reinterpret_cast<const T*>(words.items)[i]);
+}
+
+// The larger magnitude_bits, in one instruction where there is one that keeps a NaN.
+__device__ __forceinline__ uint32_t max_magnitude(uint32_t so_far, float value) {
+#if __CUDA_ARCH__ >= 800
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(float_of(so_far)), "f"(fabsf(value)));
+  return bits_of(larger);
+#else
+  return max(so_far, magnitude_bits(value));
+#endif
+}
+
 // `from` and `to` are aligned to the whole vector, or to 16 bytes.
 template <int kCount, class T>
 __device__ __forceinline__ Vector<float, kCount> load_floats(const T* from) {
   const auto raw = *reinterpret_cast<const Vector<uint32_t, kCount * sizeof(T) / 4>*>(from);
   Vector<float, kCount> values;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = float(reinterpret_cast<const T*>(raw.items)[i]);
+  for (int i = 0; i < kCount; ++i) values[i] = float_at<T>(raw, i);
   return values;
 }
 

@@ -1,6 +1,8 @@
 // LLM.int8's codes: each row is scaled so that its largest magnitude becomes 127.
 #pragma once
 
+#include <math.h>
+
 #include "format/portable.h"
 
 namespace bnb {
@@ -15,16 +17,12 @@ BNB_FORMAT float int8_step(float absmax) { return absmax / 127.0F; }
 
 // The code is the low byte: the sum rounds to an integer, with ties to even.
 BNB_FORMAT uint32_t int8_code_bits(float value, float multiplier) {
-#ifdef __CUDA_ARCH__
-  return __float_as_uint(__fadd_rn(__fmul_rn(value, multiplier), 0x1.8p23F));
-#else
-  return bits_of(value * multiplier + 0x1.8p23F);
-#endif
+  return bits_of(rounded_product(value, multiplier) + 0x1.8p23F);
 }
 
 // A threshold of 0 means that there are no outliers, and no comparison with NaN is true.
 BNB_FORMAT float outlier_limit(float threshold) { return threshold > 0 ? threshold : float_of(0x7fc00000U); }
 
-BNB_FORMAT bool is_outlier(float value, float limit) { return float_of(magnitude_bits(value)) >= limit; }
+BNB_FORMAT bool is_outlier(float value, float limit) { return fabsf(value) >= limit; }
 
 }  // namespace bnb

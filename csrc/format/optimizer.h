@@ -101,8 +101,10 @@ BNB_FORMAT Coefficients coefficients_for(Rule rule, const Settings& s, float lr,
 BNB_FORMAT float over_root(float top, float square, float scale, float eps) {
 #ifdef __CUDA_ARCH__
   float root;
-  asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(square));
-  return __fdividef(top, scale * root + eps);
+  float reciprocal;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(square));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(scale * root + eps));
+  return top * reciprocal;
 #else
   return top / (scale * sqrtf(square) + eps);
 #endif
@@ -132,23 +134,29 @@ BNB_FORMAT float advance(const Coefficients& c, float g, float (&moments)[moment
   }
 }
 
-// One bad gradient would ruin the scale of a whole block of 8-bit state. Adam's family drops that element's state.
-template <Rule kRule, bool kQuantized>
-BNB_FORMAT bool is_dropped(float g) {
-  return kQuantized && moment_count(kRule) > 1 && !(fabsf(g) <= 0x1.fffffep127F);
+// Returns the new parameter.
+template <Rule kRule>
+BNB_FORMAT float update(const Coefficients& c, float p, float grad, float (&moments)[moment_count(kRule)]) {
+  const float move = rounded_product(c.lr, advance<kRule>(c, grad * c.grad_scale + c.coupled_decay * p, moments));
+  return kRule == Rule::kLion ? p * c.shrink - move : (p - move) * c.shrink;
 }
 
-// Returns the new parameter.
+// One bad gradient would ruin the scale of a whole block of 8-bit state. Adam's family drops that element's state.
+BNB_FORMAT constexpr bool drops_bad_gradients(Rule rule, bool quantized) { return quantized && moment_count(rule) > 1; }
+
 template <Rule kRule, bool kQuantized>
-BNB_FORMAT float update(const Coefficients& c, float p, float grad, float (&moments)[moment_count(kRule)]) {
-  const float g = grad * c.grad_scale;
+BNB_FORMAT bool is_dropped(float g) {
+  return drops_bad_gradients(kRule, kQuantized) && !(fabsf(g) <= 0x1.fffffep127F);
+}
+
+// `update`, unless the element is dropped or skipped.
+template <Rule kRule, bool kQuantized>
+BNB_FORMAT float guarded_update(const Coefficients& c, float p, float grad, float (&moments)[moment_count(kRule)]) {
   float advanced[moment_count(kRule)];
   for (int i = 0; i < moment_count(kRule); ++i) advanced[i] = moments[i];
-  const float move = c.lr * advance<kRule>(c, g + c.coupled_decay * p, advanced);
-  const float moved = kRule == Rule::kLion ? p * c.shrink - move : (p - move) * c.shrink;
-
-  const bool dropped = is_dropped<kRule, kQuantized>(g);
-  const bool skipped = g == c.skipped;
+  const float moved = update<kRule>(c, p, grad, advanced);
+  const bool dropped = is_dropped<kRule, kQuantized>(grad * c.grad_scale);
+  const bool skipped = grad == c.skipped;
   for (int i = 0; i < moment_count(kRule); ++i) moments[i] = dropped ? 0.0F : skipped ? moments[i] : advanced[i];
   return dropped || skipped ? p : moved;
 }
@@ -170,7 +178,7 @@ BNB_FORMAT float clipping_factor(float max_unorm, float parameter_squares, float
 // What is looked up in the map. In state1 a negative value never becomes zero: it keeps `least_negative`'s code.
 BNB_FORMAT float state_to_encode(float value, float reciprocal, float least_negative) {
   const float unit = value * reciprocal;
-  return value < 0 && unit > least_negative ? least_negative : unit;
+  return value < 0 ? (unit < least_negative ? unit : least_negative) : unit;
 }
 constexpr int kLeastNegativeCode = 126;
 

@@ -19,6 +19,15 @@ BNB_FORMAT constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : 
 BNB_FORMAT constexpr uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
 BNB_FORMAT constexpr float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 
+// Never fused with a sum that follows, so that backends agree. CPU code is built without contraction.
+BNB_FORMAT float rounded_product(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(a, b);
+#else
+  return a * b;
+#endif
+}
+
 // Orders like |value|, with NaN above infinity, so that a maximum keeps a NaN visible.
 BNB_FORMAT constexpr uint32_t magnitude_bits(float value) { return bits_of(value) & 0x7fffffffU; }
 

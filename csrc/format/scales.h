@@ -10,13 +10,8 @@ constexpr int kMinBlockShift = 5;
 constexpr int kMaxBlockShift = 12;
 constexpr int kNestedShift4bit = 8;
 
-// The format rounds the product before the sum. CPU code is built without contraction.
 BNB_FORMAT float nested_scale(float map_value, float nested_absmax, float offset) {
-#ifdef __CUDA_ARCH__
-  return __fadd_rn(__fmul_rn(map_value, nested_absmax), offset);
-#else
-  return map_value * nested_absmax + offset;
-#endif
+  return rounded_product(map_value, nested_absmax) + offset;
 }
 
 // What a block is multiplied by before it is encoded. Under `exact_zeros` a block with no normal number in it

@@ -18,6 +18,8 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> quantize_int8(const at::Tensor& i
   if (input.numel() == 0) return {codes, absmax.zero_(), outliers.zero_()};
   TORCH_CHECK(input.size(-1) < 1 << 30 && absmax.numel() < 1 << 30, op,
               ": rows and columns must each be fewer than 2^30, but the input has shape ", input.sizes());
+  TORCH_CHECK(threshold == 0 || input.size(-1) < kMaxInt8Depth, op, ": with a threshold there must be fewer than ",
+              kMaxInt8Depth, " columns, but the input has shape ", input.sizes());
 
   Call call(input.device());
   const at::Tensor values = dense(input);

@@ -1,0 +1,84 @@
+"""Runs every kernel once on ragged sizes, for a sanitizer to watch. docs/development.md has the commands."""
+
+import argparse
+import itertools
+
+import torch
+
+import bnb_ops
+from bnb_ops import functional as F
+from bnb_ops._native import kernels
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("device")
+parser.add_argument("levels", nargs="*")
+parser.add_argument("--without-cublas", action="store_true", help="racecheck reports races in cuBLAS's own kernels")
+args = parser.parse_args()
+device = args.device
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def randn(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape).to(device, dtype)
+
+
+def codecs():
+    for dtype, blocksize, count in zip(FLOATS, (32, 512, 4096), (20_001, 16_384, 2**21 + 77), strict=True):
+        values = randn(count, dtype=dtype)
+        F.dequantize_4bit(*F.quantize_nf4(values, blocksize=blocksize, compress_statistics=True))
+        F.dequantize_4bit(*F.quantize_fp4(values[1:], blocksize=blocksize))
+        F.dequantize_blockwise(*F.quantize_blockwise(values, blocksize=blocksize))
+    for kind, width in itertools.product((bnb_ops.nn.EmbeddingNF4, bnb_ops.nn.Embedding8bit), (75, 2048)):
+        kind(9, width).to(device)(torch.tensor([8, 0, 3, 8, 1], device=device))
+
+
+def products_4bit(most_rows):
+    for n, k, nested, dtype in [
+        (264, 1120, True, FLOATS[0]),
+        (8456, 576, False, FLOATS[1]),
+        (35, 200, True, FLOATS[2]),
+    ]:
+        packed, state = F.quantize_nf4(randn(n, k), compress_statistics=nested)
+        for m in (1, 7, 15, 30, 60, 90, 120, 180, 250):
+            if m <= (32 if dtype == torch.float32 else most_rows):
+                bnb_ops.matmul_4bit(randn(m, k, dtype=dtype), packed, state, bias=randn(n, dtype=dtype))
+
+
+def products_int8(most_rows):
+    for (n, k), dtype in zip(((264, 1104), (4304, 144), (35, 75)), FLOATS, strict=True):
+        codes, absmax, _ = F.int8_vectorwise_quant(randn(n, k), threshold=3.5)
+        for m in (1, 3, 7, 15, 30, 60, 120, 500):
+            if m <= most_rows:
+                torch.ops.bnb.linear_int8(randn(m, k, dtype=dtype), codes, absmax, 3.0, randn(n, dtype=dtype))
+
+
+def around_torchs_gemms():
+    x = randn(70, 1104).requires_grad_()
+    bnb_ops.matmul_4bit(x, *F.quantize_nf4(randn(264, 1104))).sum().backward()
+    bnb_ops.matmul(x, randn(264, 1104), threshold=3.0).sum().backward()
+
+
+def optimizers():
+    for name, bits in itertools.product(("LAMB", "AdEMAMix", "Lion", "LARS", "RMSprop", "Adagrad"), (8, 32)):
+        params = [
+            torch.nn.Parameter(randn(n, dtype=dtype)) for n, dtype in zip((9001, 4608, 5000), FLOATS, strict=True)
+        ]
+        for parameter in params:
+            parameter.grad = parameter.detach().clone()
+        more = {"momentum": 0.9} if name == "LARS" else {}
+        getattr(bnb_ops.optim, name)(params, lr=0.1, optim_bits=bits, stochastic_rounding=True, **more).step()
+
+
+backend = kernels[args.device]
+for level in args.levels or backend.levels[: backend.levels.index(backend.level()) + 1]:
+    backend.cap(level)
+    codecs()
+    optimizers()
+    # Past these rows some levels call cuBLAS.
+    most_rows = 32 if level in ("sm75", "sm80") else 500
+    products_4bit(most_rows)
+    products_int8(most_rows)
+    if not args.without_cublas:
+        around_torchs_gemms()
+    torch.zeros((), device=device).item()
+    print(f"{level}: done", flush=True)
