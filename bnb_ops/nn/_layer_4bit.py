@@ -82,7 +82,6 @@ class Layer4bit(QuantizedLayer):
             )
         if not isinstance(self.weight, Params4bit) or (clone and not self.weight.holds_codes()):
             return None
-        weight = Params4bit(
-            data, **self.weight.__dict__ | {"bnb_quantized": False, "quant_state": None, "module": None}
-        )
+        settings: dict[str, Any] = self.weight.__dict__ | {"bnb_quantized": False, "quant_state": None, "module": None}
+        weight = Params4bit(data, **settings)
         return weight.to(device) if self.weight.holds_codes() else weight

@@ -31,7 +31,7 @@ class QuantizedParameter(torch.nn.Parameter):
         moved = {} if data.is_meta else self._statistics_on(data.device)
         return _rebuild(type(self), data, self.requires_grad, self.__dict__ | moved)
 
-    def to(self: Self, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+    def to(self: Self, *args: Any, **kwargs: Any) -> Self:
         device, _, non_blocking, _ = torch._C._nn._parse_to(*args, **{k: v for k, v in kwargs.items() if k != "copy"})
         if self.holds_codes():  # which a cast would read as numbers
             return self.with_data(self.data.to(device, non_blocking=non_blocking, copy=kwargs.get("copy", False)))

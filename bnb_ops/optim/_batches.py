@@ -50,7 +50,7 @@ def by_maps(tensors: list[Tensor], grads: list[Tensor], found: list[State]) -> l
     return [map(list, zip(*members, strict=True)) for members in parts.values()]
 
 
-def call_operator(tensors: list[Tensor], grads: list[Tensor], found: list[State], arguments: dict[str, Any]) -> None:
+def call_operator(arguments: dict[str, Any], tensors: list[Tensor], grads: list[Tensor], found: list[State]) -> None:
     def column(key: str, rows: list[State]) -> list[Tensor]:
         return list(map(itemgetter(key), rows)) if rows and key in rows[0] else []
 

@@ -73,7 +73,7 @@ class Optimizer8bit(torch.optim.Optimizer, metaclass=OptimizerType):
         super().add_param_group(param_group)
         self._has_duplicates |= len(set(param_group["params"])) < len(param_group["params"])
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -105,7 +105,7 @@ class Optimizer8bit(torch.optim.Optimizer, metaclass=OptimizerType):
                     state.update(states.new_state(tensor, rule, quantized, self.is_paged, settings["max_unorm"] > 0))
         arguments = operator_arguments(rule, settings, stream)
         for members in _batches.by_maps(tensors, grads, found):
-            _batches.call_operator(*members, arguments)
+            _batches.call_operator(arguments, *members)
         if tensors is not params:
             torch.autograd.graph.increment_version(params)
 

@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, 2) step_kernel(const __grid_constant
       float poison = 0;  // NaN if any gradient is not finite
 #pragma unroll
       for (int i = 0; i < 8 && drops_bad_gradients(kRule, kQuantized); ++i)
-        poison = fmaf(block.g[i] * c.grad_scale, 0.0F, poison);
+        poison = fmaf(block.g[i], 0.0F, poison);
       if (poison == 0 && !batch.settings.skip_zeros) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) block.p[i] = update<kRule>(c, block.p[i], block.g[i], block.moments[i]);

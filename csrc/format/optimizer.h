@@ -155,7 +155,7 @@ BNB_FORMAT float guarded_update(const Coefficients& c, float p, float grad, floa
   float advanced[moment_count(kRule)];
   for (int i = 0; i < moment_count(kRule); ++i) advanced[i] = moments[i];
   const float moved = update<kRule>(c, p, grad, advanced);
-  const bool dropped = is_dropped<kRule, kQuantized>(grad * c.grad_scale);
+  const bool dropped = is_dropped<kRule, kQuantized>(grad);
   const bool skipped = grad == c.skipped;
   for (int i = 0; i < moment_count(kRule); ++i) moments[i] = dropped ? 0.0F : skipped ? moments[i] : advanced[i];
   return dropped || skipped ? p : moved;
@@ -166,7 +166,7 @@ template <Rule kRule, bool kQuantized>
 BNB_FORMAT float clipped_direction(const Coefficients& c, float p, float grad, float (&moments)[moment_count(kRule)]) {
   const float g = grad * c.grad_scale;
   const float direction = advance<kRule>(c, kRule == Rule::kAdam ? g + c.coupled_decay * p : g, moments);
-  return is_dropped<kRule, kQuantized>(g) || g == c.skipped ? 0.0F : direction;
+  return is_dropped<kRule, kQuantized>(grad) || grad == c.skipped ? 0.0F : direction;
 }
 
 BNB_FORMAT float clipping_factor(float max_unorm, float parameter_squares, float direction_squares) {
