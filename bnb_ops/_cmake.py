@@ -1,6 +1,7 @@
 """Runs the CMake build, for setup.py and for the loader. It imports nothing else of the package."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,7 +27,9 @@ def build(source: Path, tree: Path, prefix: Path, options: dict[str, str], log: 
         subprocess.run(command, check=True, stdout=log, stderr=log)
 
     # On Windows the default generator finds Visual Studio without a developer prompt.
-    generator = [] if os.name == "nt" else ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja.BIN_DIR}/ninja"]
+    # The ninja package knows its place in an environment that is not activated, PATH does under pip's isolation.
+    program = shutil.which("ninja", path=os.pathsep.join([ninja.BIN_DIR, *os.get_exec_path()]))
+    generator = [] if os.name == "nt" else ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={program}"]
     cmake("-S", source, "-B", tree, *generator, *(f"-D{name}={value}" for name, value in options.items()))
     cmake("--build", tree, "--config", "Release", "--parallel", os.environ.get("MAX_JOBS") or os.cpu_count())
     cmake("--install", tree, "--config", "Release", "--strip", "--prefix", prefix)
