@@ -72,6 +72,13 @@ def run_python(source, *arguments, check=True, **environment):
     return done
 
 
+def under(library, script, *arguments):
+    """Runs a script with "bnb_ops" or "bitsandbytes" behind the Hugging Face libraries."""
+    switch = "import bnb_ops; bnb_ops.hf.enable()\n" if library == "bnb_ops" else ""
+    header = f"{switch}import sys\nfrom models import *\nfrom support import *\nLIBRARY = {library!r}\n"
+    return run_python(header + textwrap.dedent(script), *arguments).stdout
+
+
 def peak_bytes(work):
     """The largest single CPU allocation of `work`, or the most GPU memory that it adds."""
     if torch.cuda.is_initialized():

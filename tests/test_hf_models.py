@@ -1,18 +1,10 @@
 """Quantized models through transformers, beside bitsandbytes."""
 
-import textwrap
-
 import pytest
 from safetensors.torch import load_file
 
 from models import save_llama
-from support import run_python, same_bits
-
-
-def under(library, script, *arguments):
-    switch = "import bnb_ops; bnb_ops.hf.enable()\n" if library == "bnb_ops" else ""
-    header = f"{switch}import sys\nfrom models import *\nfrom support import *\nLIBRARY = {library!r}\n"
-    return run_python(header + textwrap.dedent(script), *arguments).stdout
+from support import same_bits, under
 
 
 def test_a_model_saved_by_either_library_loads_in_the_other(device, tmp_path):
