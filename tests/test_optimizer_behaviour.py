@@ -132,6 +132,26 @@ def test_a_step_with_state_that_does_not_fit_writes_nothing(device):
     assert optimizer.state[params[0]]["step"] == 1
 
 
+@pytest.mark.parametrize("kind", [optim.AdEMAMix8bit, optim.LAMB32bit])
+def test_many_small_parameters_share_flat_state_until_a_program_replaces_some(device, kind):
+    def start():
+        return [parameter_on(device, (4097 + 13 * i,)) for i in range(20)]
+
+    params, apart = start(), start()
+    optimizer, separate = kind(params), kind([{"params": [parameter]} for parameter in apart])
+    for steps in ([0, 1], [2], [3]):
+        train(optimizer, steps)
+        train(separate, steps)
+        torch.testing.assert_close(params, apart, rtol=0, atol=1e-6)
+        storages = {state["state1"].untyped_storage().data_ptr() for state in optimizer.state.values()}
+        assert len(storages) == (2 if steps == [3] else 1)
+        if steps == [2]:
+            for each, parameter in ((optimizer, params[3]), (separate, apart[3])):
+                each.state[parameter]["state1"] = torch.zeros_like(each.state[parameter]["state1"])
+        else:
+            optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+
+
 def test_state_is_decoded_with_the_map_that_was_stored():
     params = [parameter_on("cpu"), parameter_on("cpu")]
     optimizer = optim.Lion8bit(params)

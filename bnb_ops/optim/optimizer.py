@@ -12,6 +12,7 @@ from torch import Tensor
 from bnb_ops.functional.optimizers import rule_of
 from bnb_ops.optim import _batches
 from bnb_ops.optim import state as states
+from bnb_ops.optim._packing import PackedStates
 from bnb_ops.optim._variants import OptimizerType
 from bnb_ops.optim.overrides import GlobalOptimManager
 from bnb_ops.optim.settings import check_settings, operator_arguments
@@ -61,6 +62,7 @@ class Optimizer8bit(torch.optim.Optimizer, metaclass=OptimizerType):
         self.optimizer_name = optimizer_name
         self.is_paged = is_paged
         self._has_duplicates = False
+        self._packed: dict[int, PackedStates | None] = {}
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"stochastic_rounding": stochastic_rounding, "seed": seed} | more_defaults)
 
@@ -104,8 +106,14 @@ class Optimizer8bit(torch.optim.Optimizer, metaclass=OptimizerType):
                     quantized = settings["optim_bits"] == 8 and tensor.numel() >= settings["min_8bit_size"]
                     state.update(states.new_state(tensor, rule, quantized, self.is_paged, settings["max_unorm"] > 0))
         arguments = operator_arguments(rule, settings, stream)
-        for members in _batches.by_maps(tensors, grads, found):
-            _batches.call_operator(arguments, *members)
+        if stream not in self._packed:
+            self._packed[stream] = PackedStates(found) if PackedStates.suit(tensors, found) else None
+        if (packed := self._packed[stream]) and packed.hold(found):
+            _batches.call_operator(arguments | {"packed": True}, tensors, grads, [found[0] | packed.flat])
+        else:
+            self._packed[stream] = None  # or it would keep replaced state alive
+            for members in _batches.by_maps(tensors, grads, found):
+                _batches.call_operator(arguments, *members)
         if tensors is not params:
             torch.autograd.graph.increment_version(params)
 
@@ -160,7 +168,7 @@ class Optimizer8bit(torch.optim.Optimizer, metaclass=OptimizerType):
         opened = {
             key: state.state if isinstance(state, _Sealed) else state for key, state in attributes["state"].items()
         }
-        super().__setstate__(attributes | {"state": defaultdict(dict, opened)})
+        super().__setstate__(attributes | {"state": defaultdict(dict, opened), "_packed": {}})
 
 
 class Optimizer1State(Optimizer8bit):

@@ -118,8 +118,7 @@ __global__ void __launch_bounds__(kThreads, 2) step_kernel(const __grid_constant
     for_each_block<kWarps>(arrays, tensor.aligned, maps, [&](auto block) {
       float poison = 0;  // NaN if any gradient is not finite
 #pragma unroll
-      for (int i = 0; i < 8 && drops_bad_gradients(kRule, kQuantized); ++i)
-        poison = fmaf(block.g[i], 0.0F, poison);
+      for (int i = 0; i < 8 && drops_bad_gradients(kRule, kQuantized); ++i) poison = fmaf(block.g[i], 0.0F, poison);
       if (poison == 0 && !batch.settings.skip_zeros) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) block.p[i] = update<kRule>(c, block.p[i], block.g[i], block.moments[i]);

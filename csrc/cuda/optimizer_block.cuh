@@ -159,7 +159,8 @@ class StateBlock {
     for (int i = 0; i < 8; ++i) {
       // state2 is never negative, and saying so shortens its search.
       const float value = moments[i][moment];
-      units[i] = Arrays::which(moment) == 1 ? fabsf(value * reciprocal) : state_to_encode(value, reciprocal, least_negative);
+      units[i] =
+          Arrays::which(moment) == 1 ? fabsf(value * reciprocal) : state_to_encode(value, reciprocal, least_negative);
     }
     return maps.search[Arrays::which(moment)].eight_codes(units, tabulated && absmax < 0x1p126F);
   }

@@ -1,6 +1,7 @@
 #include <ATen/MemoryOverlap.h>
 
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "ops/call.h"
@@ -24,17 +25,20 @@ Rule checked_rule(std::string_view name) {
 
 struct Lists {
   at::TensorList params, grads, steps, state1, state2, absmax1, absmax2;
+  // Each list of state is one flat tensor, with the parameters' parts in order. Those of state1 and state2 are
+  // padded to whole blocks.
+  bool packed;
 };
 
 // Parameters that one backend call can serve, checked, with the copies that make them contiguous.
 class Batches {
  public:
   Batches(Rule rule, const Lists& lists, const at::Tensor& map1, const at::Tensor& map2) : rule_(rule) {
-    const size_t count = lists.params.size();
+    const size_t count = lists.packed ? 1 : lists.params.size();
     const bool two_states = moment_count(rule) > 1;
     size_t quantized = 0;
     for (const at::Tensor& state : lists.state1) quantized += state.scalar_type() == at::kByte ? 1 : 0;
-    check_length("grads", lists.grads, count);
+    check_length("grads", lists.grads, lists.params.size());
     check_length("steps", lists.steps, count);
     check_length("state1", lists.state1, count);
     check_length("state2", lists.state2, two_states ? count : 0);
@@ -42,9 +46,9 @@ class Batches {
     check_length("absmax2", lists.absmax2, two_states ? quantized : 0);
     TORCH_CHECK(quantized == 0 || (map1.defined() && (map2.defined() || !two_states)), kOp,
                 ": 8-bit state needs its maps");
-    for (size_t i = 0, scaled = 0; i < count; ++i) {
-      add(lists, i, scaled);
-      scaled += lists.state1[i].scalar_type() == at::kByte ? 1 : 0;
+    for (size_t i = 0, scaled = 0; i < lists.params.size(); ++i) {
+      add(lists, i, lists.packed ? 0 : i, scaled);
+      scaled += !lists.packed && lists.state1[i].scalar_type() == at::kByte ? 1 : 0;
     }
     for (const auto& [key, tensors] : batches_) {
       if (key.quantized) check_map(kOp, "map1", map1, key.device());
@@ -72,7 +76,7 @@ class Batches {
     for (const auto& [original, copy] : copies_) {
       if (original != nullptr) original->copy_(copy);
     }
-    for (const at::Tensor* step : idle_steps_) step->add_(1);
+    for (const at::Tensor& step : idle_steps_) step.add_(1);
   }
 
  private:
@@ -92,7 +96,7 @@ class Batches {
     TORCH_CHECK(list.size() == needed, kOp, ": ", name, " has ", list.size(), " tensors, but ", needed, " are needed");
   }
 
-  void add(const Lists& lists, size_t i, size_t scaled) {
+  void add(const Lists& lists, size_t i, size_t own, size_t scaled) {
     const at::Tensor& parameter = lists.params[i];
     const at::Tensor& grad = lists.grads[i];
     const c10::Device device = parameter.device();
@@ -102,7 +106,7 @@ class Batches {
     TORCH_CHECK(grad.sym_sizes() == parameter.sym_sizes(), kOp, ": ", describe(), " has a gradient of shape ",
                 grad.sym_sizes());
 
-    const bool quantized = lists.state1[i].scalar_type() == at::kByte;
+    const bool quantized = lists.state1[own].scalar_type() == at::kByte;
     const at::ScalarType state_dtype = quantized ? at::kByte : at::kFloat;
     const c10::SymInt count = parameter.sym_numel();
     const c10::SymInt blocks = (count + (kStateBlock - 1)) / kStateBlock;
@@ -115,26 +119,42 @@ class Batches {
       if (written) at::assert_no_internal_overlap(tensor);
       return output_buffer(copies_.emplace_back(written ? &tensor : nullptr, tensor.contiguous()).second);
     };
+    size_t slot = 0;
+    const auto take_state = [&](const char* name, const at::Tensor& tensor, at::ScalarType dtype,
+                                const c10::SymInt& size, int64_t granule) {
+      if (!lists.packed) return take(name, tensor, dtype, size, true);
+      int64_t& used = packed_used_[slot++];
+      const int64_t first = std::exchange(used, used + ceil_div(size.guard_int(__FILE__, __LINE__), granule) * granule);
+      TORCH_CHECK(tensor.device() == device && tensor.scalar_type() == dtype && tensor.is_contiguous() &&
+                      tensor.sym_numel() >= used,
+                  kOp, ": packed ", name, " must be contiguous ", dtype, " on ", device, ", with ", used,
+                  " elements to reach the end of ", describe(), ", but it is ", tensor.scalar_type(), " ",
+                  tensor.sym_sizes(), " on ", tensor.device());
+      if (device.is_meta()) return Buffer{};
+      return Buffer{static_cast<char*>(tensor.mutable_data_ptr()) + first * tensor.element_size(), &tensor};
+    };
     const bool two_states = moment_count(rule_) > 1;
     const StepTensor tensor{
         .parameter = take("the parameter", parameter, parameter.scalar_type(), count, true),
         .grad = take("the gradient", grad, parameter.scalar_type(), count, false),
-        .state1 = take("state1", lists.state1[i], state_dtype, count * planes, true),
-        .state2 = two_states ? take("state2", lists.state2[i], state_dtype, count, true) : Buffer{},
-        .absmax1 = quantized ? take("absmax1", lists.absmax1[scaled], at::kFloat, blocks * planes, true) : Buffer{},
+        .state1 = take_state("state1", lists.state1[own], state_dtype, count * planes, kStateBlock),
+        .state2 = two_states ? take_state("state2", lists.state2[own], state_dtype, count, kStateBlock) : Buffer{},
+        .absmax1 = quantized ? take_state("absmax1", lists.absmax1[scaled], at::kFloat, blocks * planes, 1) : Buffer{},
         .absmax2 =
-            quantized && two_states ? take("absmax2", lists.absmax2[scaled], at::kFloat, blocks, true) : Buffer{},
-        .step = take("step", lists.steps[i], at::kLong, 1, true),
+            quantized && two_states ? take_state("absmax2", lists.absmax2[scaled], at::kFloat, blocks, 1) : Buffer{},
+        .step = take_state("step", lists.steps[own], at::kLong, 1, 1),
         .count = device.is_meta() ? 1 : parameter.numel(),
         .stream = static_cast<uint32_t>(i)};
-    if (tensor.count == 0) return idle_steps_.push_back(&lists.steps[i]);
+    if (tensor.count == 0)
+      return idle_steps_.push_back(lists.packed ? lists.steps[0].flatten()[static_cast<int64_t>(i)] : lists.steps[i]);
     batches_[{device.type(), device.index(), parameter.scalar_type(), quantized}].push_back(tensor);
   }
 
   Rule rule_;
   std::map<Key, std::vector<StepTensor>> batches_;
   std::list<std::pair<const at::Tensor*, at::Tensor>> copies_;  // with where to copy back to, if anywhere
-  std::vector<const at::Tensor*> idle_steps_;
+  std::vector<at::Tensor> idle_steps_;                          // of empty parameters
+  int64_t packed_used_[5] = {};
 };
 
 void optimizer_step(at::TensorList params, at::TensorList grads, at::TensorList steps, at::TensorList state1,
@@ -142,7 +162,7 @@ void optimizer_step(at::TensorList params, at::TensorList grads, at::TensorList 
                     const OptionalTensor& map2, std::string_view rule_name, double lr, at::ArrayRef<double> betas,
                     double eps, double weight_decay, const OptionalTensor& lr_tensor, double alpha, double t_alpha,
                     double t_beta3, double grad_scale, double max_unorm, bool nesterov, bool bias_correction,
-                    bool coupled, bool skip_zeros, bool stochastic_rounding, int64_t seed) {
+                    bool coupled, bool skip_zeros, bool stochastic_rounding, int64_t seed, bool packed) {
   const Rule rule = checked_rule(rule_name);
   const size_t beta_count = rule == Rule::kAdemamix ? 3 : 2;
   TORCH_CHECK(betas.size() == beta_count, kOp, ": ", rule_name, " needs ", beta_count, " betas, not ", betas.size());
@@ -152,7 +172,7 @@ void optimizer_step(at::TensorList params, at::TensorList grads, at::TensorList 
               rate.sym_numel());
 
   const c10::AutoGradMode no_grad(false);
-  const Lists lists{params, grads, steps, state1, state2, absmax1, absmax2};
+  const Lists lists{params, grads, steps, state1, state2, absmax1, absmax2, packed};
   Batches batches(rule, lists, or_undefined(map1), or_undefined(map2));
   if (params.empty() || params[0].is_meta()) return;
   const auto single = [](double value) { return static_cast<float>(value); };
@@ -185,7 +205,7 @@ TORCH_LIBRARY_FRAGMENT(bnb, library) {
       " float lr, float[] betas, float eps, float weight_decay, *, Tensor? lr_tensor=None, float alpha=0.,"
       " float t_alpha=0., float t_beta3=0., float grad_scale=1., float max_unorm=0., bool nesterov=False,"
       " bool bias_correction=True, bool coupled=False, bool skip_zeros=False, bool stochastic_rounding=False,"
-      " int seed=0) -> ()",
+      " int seed=0, bool packed=False) -> ()",
       {at::Tag::pt2_compliant_tag});
   register_without_gradient(library, "optimizer_step", TORCH_FN(optimizer_step));
   // So that a sparse gradient gets our message rather than the dispatcher's.
