@@ -44,6 +44,7 @@ T* allocate(Context& context, int64_t count) {
 template <class Entry, class Index>
 BNB_INLINE void gather(const Entry* table, const Index* indices, int64_t count, volatile int32_t* to) {
   for (int64_t i = 0; i < count; i += 8) {
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 entry is a signed number
     BNB_UNROLL for (int j = 0; j < 8; ++j) to[i + j] = table[indices[i + j]];
   }
 }

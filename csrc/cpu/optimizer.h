@@ -129,7 +129,7 @@ class Stepper {
     using State = std::conditional_t<kQuantized, uint8_t, float>;
     const auto fetch = []<class E>(const E* block) {
       BNB_UNROLL for (int64_t i = 0; i < kStateBlock * int64_t{sizeof(E)}; i += 64)
-          V::prefetch(block, 2 * kStateBlock * int64_t{sizeof(E)} + i);
+          V::prefetch(block, int64_t{sizeof(E)} * 2 * kStateBlock + i);
     };
     fetch(static_cast<const T*>(tensor.parameter.data) + first);
     fetch(static_cast<const T*>(tensor.grad.data) + first);
