@@ -17,10 +17,11 @@ def main(output: str, *results: str) -> None:
     ]
     figure, panels = plt.subplots(1, len(shapes), figsize=(4 * len(shapes), 3.8), squeeze=False, layout="constrained")
     for panel, shape in zip(panels[0], shapes, strict=True):
-        for name in names:
+        for index, name in enumerate(names):
             points = sorted({row["rows"]: row[name] for row in rows if row["N×K"] == shape and row.get(name)}.items())
-            style = {"color": "gray", "linestyle": ":"} if name == "floor" else {"marker": "."}
-            panel.loglog(*zip(*points, strict=True), label=name, linewidth=2.5 if name == "bnb_ops" else 1.2, **style)
+            style = {"color": "gray", "linestyle": ":"} if name == "floor" else {"color": f"C{index}", "marker": "."}
+            width = 2.5 if name == "bnb_ops" else 1.2
+            panel.loglog([m for m, _ in points], [time for _, time in points], label=name, linewidth=width, **style)
         panel.set(title=f"{shape} weight", xlabel="rows", ylabel="µs")
     panels[0, 0].legend()
     figure.savefig(output, dpi=90)
