@@ -1,7 +1,7 @@
 """Fast 4-bit and 8-bit layers and optimizers for PyTorch, with bitsandbytes' formats and names."""
 
 from bnb_ops import _native as _native  # loads the operators, so it comes first
-from bnb_ops import autograd, functional, hf, nn, optim, utils
+from bnb_ops import _vmap, autograd, functional, hf, nn, optim, utils
 from bnb_ops.functional.four_bit import matmul_4bit
 from bnb_ops.functional.int8 import MatmulLtState, matmul
 

@@ -13,8 +13,7 @@ struct Linear4bit : torch::autograd::Function<Linear4bit> {
 
   // The first two arguments repeat parts of `linear`, because autograd looks for tensors only at this level.
   static at::Tensor forward(AutogradContext* context, const at::Tensor& /*input*/, const OptionalTensor& bias,
-                            const LinearCall& linear) {
-    at::Tensor output = dispatch_below_autograd(linear);
+                            const LinearCall& linear, const Computed& computed) {
     const WeightTensors& weight = linear.weight;
     const ScaleTensors& scales = weight.scales;
     context->save_for_backward({weight.packed, scales.absmax, scales.nested_absmax, scales.nested_map, scales.offset});
@@ -26,13 +25,13 @@ struct Linear4bit : torch::autograd::Function<Linear4bit> {
     saved["quant_type"] = std::string(weight.quant_type);
     saved["compute_dtype"] = linear.compute_dtype;
     saved["has_bias"] = bias.has_value();
-    return output;
+    return computed.output;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const at::Tensor& grad = grads[0];
     auto& saved = context->saved_data;
-    variable_list results(3);
+    variable_list results(4);
     if (context->needs_input_grad(0)) {
       const variable_list stored = context->get_saved_variables();
       const c10::SymInt shape[] = {saved["rows"].toSymInt(), saved["columns"].toSymInt()};
@@ -54,8 +53,17 @@ struct Linear4bit : torch::autograd::Function<Linear4bit> {
 };
 
 at::Tensor linear_with_autograd(LinearCall& linear) {
-  if (!is_tracked(linear.input) && !is_tracked(linear.bias)) return dispatch_below_autograd(linear);
-  return Linear4bit::apply(linear.input, if_defined(linear.bias), linear);
+  at::Tensor through_input = take_tangent(linear.input);
+  const at::Tensor through_bias = take_tangent(linear.bias);
+  at::Tensor output = dispatch_below_autograd(linear);
+  if (is_tracked(linear.input) || is_tracked(linear.bias)) {
+    output = record<Linear4bit>(linear.input, if_defined(linear.bias), linear, Computed{output});
+  }
+  if (through_input.defined()) {
+    through_input = LinearCall{linear.transposed, through_input, linear.weight, {}, linear.compute_dtype}.dispatch();
+  }
+  set_tangent(output, {through_input, through_bias});
+  return output;
 }
 
 TORCH_LIBRARY_IMPL(bnb, Autograd, library) {

@@ -22,18 +22,17 @@ struct LinearInt8 : torch::autograd::Function<LinearInt8> {
 
   // The first three arguments repeat parts of `linear`, because autograd looks for tensors only at this level.
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input, const OptionalTensor& bias,
-                            const OptionalTensor& master, const LinearInt8Call& linear) {
-    at::Tensor output = dispatch_below_autograd(linear);
+                            const OptionalTensor& master, const LinearInt8Call& linear, const Computed& computed) {
     const bool trains_weight = master && master->requires_grad();
     context->save_for_backward({linear.weight, linear.absmax, trains_weight ? input : at::Tensor()});
     context->saved_data["has_bias"] = bias.has_value();
-    return output;
+    return computed.output;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const at::Tensor& grad = grads[0];
     const variable_list saved = context->get_saved_variables();
-    variable_list results(4);
+    variable_list results(5);
     if (context->needs_input_grad(0)) results[0] = grad.matmul(decoded(saved[0], saved[1], grad.scalar_type()));
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(1)) results[1] = bias_gradient(grad);
     if (saved[2].defined()) results[2] = as_matrix(grad).t().mm(as_matrix(saved[2]));
@@ -42,10 +41,19 @@ struct LinearInt8 : torch::autograd::Function<LinearInt8> {
 };
 
 at::Tensor linear_with_autograd(LinearInt8Call& linear) {
-  if (!is_tracked(linear.input) && !is_tracked(linear.bias) && !is_tracked(linear.master)) {
-    return dispatch_below_autograd(linear);
+  at::Tensor through_input = take_tangent(linear.input);
+  at::Tensor through_weight = take_tangent(linear.master);
+  const at::Tensor through_bias = take_tangent(linear.bias);
+  at::Tensor output = dispatch_below_autograd(linear);
+  if (is_tracked(linear.input) || is_tracked(linear.bias) || is_tracked(linear.master)) {
+    output =
+        record<LinearInt8>(linear.input, if_defined(linear.bias), if_defined(linear.master), linear, Computed{output});
   }
-  return LinearInt8::apply(linear.input, if_defined(linear.bias), if_defined(linear.master), linear);
+  const at::ScalarType dtype = output.scalar_type();
+  if (through_input.defined()) through_input = through_input.matmul(decoded(linear.weight, linear.absmax, dtype).t());
+  if (through_weight.defined()) through_weight = linear.input.matmul(through_weight.to(dtype).t());
+  set_tangent(output, {through_input, through_weight, through_bias});
+  return output;
 }
 
 TORCH_LIBRARY_IMPL(bnb, Autograd, library) {

@@ -1,0 +1,70 @@
+"""torch.func, forward-mode gradients and torch.export, against a dense layer with the decoded weight."""
+
+import pytest
+import torch
+from torch import func
+
+import bnb_ops
+from support import error, same_bits
+
+
+@pytest.fixture(params=["4bit", "int8"])
+def layers(request, device):
+    dense = torch.nn.Linear(128, 24, device=device)
+    if request.param == "4bit":
+        layer = bnb_ops.nn.LinearNF4(128, 24).to(device)
+        dense.weight.data = bnb_ops.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+    else:
+        layer = bnb_ops.nn.Linear8bitLt(128, 24, has_fp16_weights=False).to(device)
+        dense.weight.data = bnb_ops.functional.int8_vectorwise_dequant(layer.weight.data, layer.weight.SCB)
+    dense.bias = layer.bias
+    # int8 rounds its input, and these losses are not linear in the output.
+    return layer, dense, 1e-5 if request.param == "4bit" else 2e-2
+
+
+def loss(f):
+    return lambda x: f(x).square().sum()
+
+
+def with_bias(f, x):
+    return lambda bias: func.functional_call(f, {"bias": bias}, x)
+
+
+TRANSFORMS = {
+    "grad": lambda f, x: func.grad(loss(f))(x),
+    "vmap": lambda f, x: func.vmap(f, in_dims=1)(x.t()),
+    "vmap of the bias": lambda f, x: func.vmap(with_bias(f, x))(x[:, :24]),
+    "gradients for each sample": lambda f, x: func.vmap(func.grad(loss(f)))(x),
+    "jvp": lambda f, x: func.jvp(f, (x,), (x.flip(0),))[1],
+    "jvp of the bias": lambda f, x: func.jvp(with_bias(f, x), (x[0, :24],), (x[1, :24],))[1],
+    "jacrev": lambda f, x: func.jacrev(f)(x[0]),
+    "hessian": lambda f, x: func.hessian(loss(f))(x[0]),
+    "grad of grad": lambda f, x: func.grad(loss(func.grad(loss(f))))(x),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_func(layers, device, name):
+    layer, dense, tolerance = layers
+    x = torch.randn(3, 128, device=device)
+    result, expected = TRANSFORMS[name](layer, x), TRANSFORMS[name](dense, x)
+    assert result.shape == expected.shape
+    assert error(result, expected) < tolerance
+
+
+def test_an_int8_layers_trained_weight_has_a_tangent(device):
+    layer = bnb_ops.nn.Linear8bitLt(128, 24).to(device)
+    x, (weight, tangent) = torch.randn(3, 128, device=device), torch.randn(2, 24, 128, device=device)
+    result = func.jvp(lambda w: func.functional_call(layer, {"weight": w}, x), (weight,), (tangent,))[1]
+    assert error(result, x @ tangent.t()) < 1e-5
+
+
+def test_an_exported_layer_takes_any_rows_after_saving(layers, device, tmp_path):
+    layer = layers[0]
+    shapes = [{0: torch.export.Dim("rows")}]
+    # Without `strict`, export swaps the weight for a plain tensor, which has no SCB.
+    strict = isinstance(layer, bnb_ops.nn.Linear8bitLt)
+    program = torch.export.export(layer, (torch.randn(3, 128, device=device),), dynamic_shapes=shapes, strict=strict)
+    torch.export.save(program, tmp_path / "layer.pt2")
+    x = torch.randn(40, 128, device=device)
+    assert same_bits(torch.export.load(tmp_path / "layer.pt2").module()(x), layer(x))
