@@ -10,6 +10,7 @@ from pathlib import Path
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).parent.resolve()
 cmake = runpy.run_path(str(ROOT / "bnb_ops" / "_cmake.py"))
@@ -75,4 +76,15 @@ class BuildWithCMake(build_ext):
         cmake["build"](ROOT / "csrc", tree, package, options)
 
 
-setup(ext_modules=[Extension("bnb_ops._runtime", sources=[])], cmdclass={"build_ext": BuildWithCMake})
+class BuildWithStartupHook(build_py):
+    def run(self) -> None:
+        super().run()
+        # Python reads .pth files only at the top of site-packages.
+        top = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+        shutil.copy(ROOT / "bnb_ops_switch" / "bnb_ops.pth", top)
+
+
+setup(
+    ext_modules=[Extension("bnb_ops._runtime", sources=[])],
+    cmdclass={"build_ext": BuildWithCMake, "build_py": BuildWithStartupHook},
+)

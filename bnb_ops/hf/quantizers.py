@@ -6,7 +6,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 
-from bnb_ops.hf import internals
+from bnb_ops_switch import internals
 
 
 class _Cures(HfQuantizer):

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from bnb_ops.hf import internals
+from bnb_ops_switch import internals
 
 ALIAS = "bitsandbytes"
 # The release whose API and formats we match. Libraries compare it with their minimums.

@@ -1,0 +1,3 @@
+from bnb_ops_switch.cli import main
+
+main()
