@@ -17,7 +17,13 @@ from bnb_ops.functional.int8 import (
     int8_vectorwise_dequant,
     int8_vectorwise_quant,
 )
-from bnb_ops.functional.maps import create_dynamic_map, get_4bit_type
+from bnb_ops.functional.maps import (
+    create_dynamic_map,
+    create_fp8_map,
+    create_linear_map,
+    create_normal_map,
+    get_4bit_type,
+)
 from bnb_ops.functional.optimizers import (
     GlobalPageManager,
     get_paged,
