@@ -14,6 +14,7 @@ from bnb_ops.nn.params_4bit import Params4bit
 class Layer4bit(QuantizedLayer):
     # FSDP swaps the weight for a plain tensor of the same bytes, so the layer remembers their state too.
     quant_state: QuantState | None = None
+    quant_storage = torch.uint8
 
     def _dense_shape(self) -> tuple[int, int]:
         raise NotImplementedError
@@ -26,10 +27,15 @@ class Layer4bit(QuantizedLayer):
 
     def _state_for(self, weight: Tensor) -> QuantState:
         state = getattr(weight, "quant_state", None)
-        if state is None:
-            state = self._known_state(weight)
-        if state is None:
+        if state is not None:
+            return state
+        if (state := self._known_state(weight)) is None:
             raise self._not_quantized()
+        if weight.is_floating_point() and weight.dtype != self.quant_storage:
+            raise RuntimeError(
+                f"the packed weight was cast from {self.quant_storage} to {weight.dtype}, which destroys it: "
+                "under FSDP, quant_storage must equal the mixed precision policy's param_dtype"
+            )
         return state
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
@@ -37,6 +43,7 @@ class Layer4bit(QuantizedLayer):
         if name == "weight" and isinstance(param, Params4bit):
             param.belong_to(self)
             self.quant_state = self._known_state(param)
+            self.quant_storage = param.dtype if param.holds_codes() else param.quant_storage
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

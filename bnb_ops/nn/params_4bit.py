@@ -97,7 +97,7 @@ class Params4bit(QuantizedParameter):
     def _tell_module(self) -> None:
         if self.module is not None:
             with suppress(ReferenceError):
-                self.module.quant_state = self.quant_state
+                self.module.quant_state, self.module.quant_storage = self.quant_state, self.dtype
 
     def _statistics_on(self, device: torch.device) -> dict[str, Any]:
         return {"quant_state": self.quant_state and self.quant_state.moved(device)}
