@@ -93,3 +93,19 @@ def test_the_real_models_perplexity_matches_bitsandbytes(config):
     print(f"perplexity: ours {ours:.3f}, bitsandbytes {theirs:.3f}")
     assert ours < theirs * 1.01
     assert config == "int8" or ours > theirs * 0.99
+
+
+@pytest.mark.parametrize("config", ["nf4", "int8"])
+def test_generation_with_a_static_cache_compiles_by_itself(cuda, tmp_path, config):
+    save_llama(tmp_path)
+    script = """
+        model = load(sys.argv[1], "cuda", globals()[sys.argv[2]]())
+        prompt = torch.arange(3, 9, device="cuda")[None]
+        settings = {"min_new_tokens": 6, "max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+        made = model.generate(prompt, cache_implementation="static", **settings)
+        counts = torch._dynamo.utils.counters
+        assert counts["stats"]["unique_graphs"] == 1 and not counts["inductor"]["cudagraph_skips"], counts
+        with torch.no_grad():
+            assert error(torch.cat(made.logits), model(made.sequences[:, :-1]).logits[0, 5:]) < 0.03
+    """
+    under("bnb_ops", script, tmp_path, config)
