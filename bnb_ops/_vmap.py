@@ -1,4 +1,4 @@
-"""Under `torch.vmap`, a 4-bit product takes the whole batch as more rows."""
+"""The products under `torch.vmap`."""
 
 from functools import partial
 from typing import Any
@@ -7,15 +7,22 @@ import torch
 from torch import Tensor
 
 
-def _batched(op: Any, info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
-    if all(dim is None for dim in dims[1:]):
-        return op(arguments[0].movedim(dims[0], 0), *arguments[1:]), 0
-
+def _each_sample(op: Any, info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
     def sample(index: int) -> list[Any]:
         return [a if dim is None else a.select(dim, index) for a, dim in zip(arguments, dims, strict=True)]
 
     return torch.stack([op(*sample(index)) for index in range(info.batch_size)]), 0
 
 
-for _op in (torch.ops.bnb.linear_4bit.default, torch.ops.bnb.linear_4bit_transposed.default):
-    torch.library.register_vmap(_op, partial(_batched, _op))
+def _as_more_rows(op: Any, info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
+    if any(dim is not None for dim in dims[1:]):
+        return _each_sample(op, info, dims, *arguments)
+    return op(arguments[0].movedim(dims[0], 0), *arguments[1:]), 0
+
+
+for _op, _rule in [
+    (torch.ops.bnb.linear_4bit.default, _as_more_rows),
+    (torch.ops.bnb.linear_4bit_transposed.default, _as_more_rows),
+    (torch.ops.bnb.linear_int8.default, _each_sample),  # one sample's outliers must not change another's result
+]:
+    torch.library.register_vmap(_op, partial(_rule, _op))
