@@ -80,3 +80,20 @@ def test_offloading_and_compiling_a_whole_model(device, tmp_path, config):
             assert all(same_bits(model(tokens).logits, expected) for _ in range(2))
     """
     under("bnb_ops", script, tmp_path, device, config)
+
+
+def test_a_4bit_checkpoint_spills_to_disk(tmp_path):
+    save_llama(tmp_path / "dense")
+    script = """
+        import pytest
+        folder = sys.argv[1]
+        spill = {"max_memory": {"cpu": 330_000}, "offload_folder": f"{folder}/offload"}
+        model = load(f"{folder}/dense", "cpu", nf4(llm_int8_enable_fp32_cpu_offload=True))
+        model.save_pretrained(f"{folder}/nf4")
+        spilled = load(f"{folder}/nf4", "auto", **spill)
+        assert "disk" in spilled.hf_device_map.values() and libraries_of(spilled) == {"bnb_ops"}
+        assert all(same_bits(spilled(torch.arange(3, 15)[None]).logits, logits(model)) for _ in range(2))
+        with pytest.raises(ValueError, match="quantized and offloaded to disk in one load"):
+            load(f"{folder}/dense", "auto", nf4(llm_int8_enable_fp32_cpu_offload=True), **spill)
+    """
+    under("bnb_ops", script, tmp_path)
