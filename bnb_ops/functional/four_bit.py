@@ -1,7 +1,8 @@
 """NF4 and FP4."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,11 +70,13 @@ def dequantize_4bit(
     return decoded.t() if transposed and decoded.dim() == 2 else decoded
 
 
-def check_4bit(packed: Tensor, state: QuantState) -> None:
-    """Raises if the bytes and the state do not fit each other. It runs the operator's checks, and no kernel."""
+def stored_state(packed: Tensor, entries: Mapping[str, Any], device: torch.device | str | int) -> QuantState:
+    """The state that was saved beside `packed`. The operator checks that they fit each other, and runs no kernel."""
+    state = QuantState.from_dict(entries, device)
     if state.shape is None or state.quant_type is None:
         raise ValueError("the quantization state is not a 4-bit one: it has no shape or no quant_type")
     dequantize_4bit(packed.detach().to("meta"), state.moved("meta"))
+    return state
 
 
 def linear_4bit(

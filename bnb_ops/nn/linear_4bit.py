@@ -29,7 +29,6 @@ class Linear4bit(Layer4bit, torch.nn.Linear):
     ) -> None:
         super().__init__(input_features, output_features, bias, device)
         self.compute_dtype = compute_dtype
-        self.quant_storage = quant_storage
         self.weight = Params4bit(
             self.weight.data,
             compress_statistics=compress_statistics,

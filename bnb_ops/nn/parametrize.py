@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
-from bnb_ops.functional.four_bit import check_4bit, dequantize_4bit, quantize_4bit
+from bnb_ops.functional.four_bit import dequantize_4bit, quantize_4bit, stored_state
 from bnb_ops.functional.quant_state import QuantState
 
 
@@ -56,9 +56,8 @@ def replace_parameter_4bit_prequantized(
     module: Module, param_name: str, qs_dict: Mapping[str, Any], device: torch.device | str | int
 ) -> None:
     """For a parameter that already holds packed bytes. `qs_dict` has the entries that were saved beside them."""
-    packed, state = _parameter(module, param_name).detach().to(device), QuantState.from_dict(qs_dict, device)
-    check_4bit(packed, state)
-    _register(module, param_name, packed, state)
+    packed = _parameter(module, param_name).detach().to(device)
+    _register(module, param_name, packed, stored_state(packed, qs_dict, device))
 
 
 def _parameter(module: Module, name: str) -> Tensor:
@@ -106,8 +105,7 @@ def _load(name: str, module: Module, state_dict: dict[str, Tensor], prefix: str,
     packed, old = state_dict.pop(key), decoder.quant_state
     statistics = {entry: state_dict.pop(entry) for entry in list(state_dict) if entry.startswith(f"{key}.")}
     try:
-        state = QuantState.from_dict(statistics, old.absmax.device)
-        check_4bit(packed, state)
+        state = stored_state(packed, statistics, old.absmax.device)
         if state.shape != old.shape:
             raise ValueError(f"it has shape {list(state.shape)}, but the parameter's is {list(old.shape)}")
     except (ValueError, RuntimeError) as error:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bnb_ops.functional.four_bit import DEFAULT_BLOCKSIZE, check_4bit, quantize_4bit
+from bnb_ops.functional.four_bit import DEFAULT_BLOCKSIZE, quantize_4bit, stored_state
 from bnb_ops.functional.quant_state import QuantState
 from bnb_ops.nn._parameter import QuantizedParameter
 
@@ -59,8 +59,7 @@ class Params4bit(QuantizedParameter):
         **kwargs: Any,
     ) -> "Params4bit":
         """Builds one from a checkpoint's `weight` and the entries that `QuantState.as_dict` wrote beside it."""
-        state = QuantState.from_dict(quantized_stats, device)
-        check_4bit(data, state)
+        state = stored_state(data, quantized_stats, device)
         self = cls(
             data.to(device),
             requires_grad,
