@@ -23,6 +23,8 @@ def _as_more_rows(op: Any, info: Any, dims: tuple[int | None, ...], *arguments: 
 for _op, _rule in [
     (torch.ops.bnb.linear_4bit.default, _as_more_rows),
     (torch.ops.bnb.linear_4bit_transposed.default, _as_more_rows),
+    (torch.ops.bnb.grouped_linear_4bit.default, _each_sample),
+    (torch.ops.bnb.grouped_linear_4bit_transposed.default, _each_sample),
     (torch.ops.bnb.linear_int8.default, _each_sample),  # one sample's outliers must not change another's result
 ]:
     torch.library.register_vmap(_op, partial(_rule, _op))

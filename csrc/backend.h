@@ -16,7 +16,7 @@
 namespace bnb {
 
 // Raise it with every change to this file.
-constexpr int kBackendVersion = 1;
+constexpr int kBackendVersion = 2;
 
 enum class DType : int32_t { f32, f16, bf16 };
 
@@ -74,6 +74,7 @@ struct Quantize {
   bool exact_zeros;  // see block_reciprocal
   Buffer codes;
   Buffer absmax;
+  bool search = false;  // for 4-bit codes: store the scale of least error, in place of the absmax
 };
 
 // Element (r, c) of the output is element `first + r * pitch + c` of the flat weight. With `picks`, picks[r] is
@@ -109,6 +110,18 @@ struct Product4 {
   Buffer input;  // aligned to 16 bytes
   Buffer bias;
   Buffer output;
+  int64_t skipped_rows = 0;  // of the stored weight; always 0 for a backend that has grouped_4bit
+};
+
+constexpr int64_t kMaxExperts = 4096;
+
+// Row r of the output is row r / fan of the input, times the r-th route's matrix of weight[experts, n, k]. It is zero
+// if there is no such expert.
+struct Grouped4 {
+  Product4 product;  // m counts routes, and there is no bias
+  int64_t experts;
+  Buffer routes;  // int64
+  int64_t fan;
 };
 
 // A product is fused, or else the operator decodes the weight a panel at a time for torch's GEMM.
@@ -200,6 +213,8 @@ struct Backend {
   void (*dequantize_8bit)(Context&, const Dequantize8&);
   Route (*route_4bit)(Context&, const Product4&);
   void (*product_4bit)(Context&, const Product4&);
+  // Null where the host can read the routes without waiting. The operator then calls a product for each expert.
+  void (*grouped_4bit)(Context&, const Grouped4&);
   void (*quantize_rows)(Context&, const QuantizeRows&);
   void (*dequantize_rows)(Context&, const DequantizeRows&);
   void (*product_int8)(Context&, const ProductInt8&);

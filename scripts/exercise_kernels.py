@@ -27,6 +27,7 @@ def codecs():
         values = randn(count, dtype=dtype)
         F.dequantize_4bit(*F.quantize_nf4(values, blocksize=blocksize, compress_statistics=True))
         F.dequantize_4bit(*F.quantize_fp4(values[1:], blocksize=blocksize))
+        F.quantize_nf4(values[:20_001], blocksize=blocksize, scale_search=True)
         F.dequantize_blockwise(*F.quantize_blockwise(values, blocksize=blocksize))
     for kind, width in itertools.product((bnb_ops.nn.EmbeddingNF4, bnb_ops.nn.Embedding8bit), (75, 2048)):
         kind(9, width).to(device)(torch.tensor([8, 0, 3, 8, 1], device=device))
@@ -36,12 +37,21 @@ def products_4bit(most_rows):
     for n, k, nested, dtype in [
         (264, 1120, True, FLOATS[0]),
         (8456, 576, False, FLOATS[1]),
+        (2301, 1024, True, FLOATS[0]),
         (35, 200, True, FLOATS[2]),
     ]:
         packed, state = F.quantize_nf4(randn(n, k), compress_statistics=nested)
-        for m in (1, 7, 15, 30, 60, 90, 120, 180, 250):
+        for m in (1, 2, 7, 15, 30, 60, 90, 120, 180, 250):
             if m <= (32 if dtype == torch.float32 else most_rows):
                 bnb_ops.matmul_4bit(randn(m, k, dtype=dtype), packed, state, bias=randn(n, dtype=dtype))
+
+
+def grouped_products():
+    for (n, k), dtype in zip(((136, 608), (24, 2304), (35, 75)), FLOATS, strict=True):
+        weight = F.quantize_nf4(randn(3, n, k), compress_statistics=True)
+        for tokens in (1, 7, 30, 90, 200, 1100):
+            routes = torch.randint(-1, 4, (tokens, 2), device=device)
+            F.grouped_linear_4bit(randn(tokens, 1, k, dtype=dtype).requires_grad_(), routes, *weight).sum().backward()
 
 
 def products_int8(most_rows):
@@ -78,6 +88,7 @@ for level in args.levels or backend.levels[: backend.levels.index(backend.level(
     most_rows = 32 if level in ("sm75", "sm80") else 500
     products_4bit(most_rows)
     products_int8(most_rows)
+    grouped_products()
     if not args.without_cublas:
         around_torchs_gemms()
     torch.zeros((), device=device).item()

@@ -17,6 +17,9 @@ def everything(weight, x):
     results = [F.dequantize_4bit(packed, state), F.dequantize_blockwise(*F.quantize_blockwise(weight))]
     codes, absmax, _ = torch.ops.bnb.quantize_int8(weight)
     results.append(torch.cat([torch.ops.bnb.linear_int8(x[:rows], codes, absmax, 3.5) for rows in (1, 40, len(x))]))
+    stack = F.quantize_nf4(weight.view(16, 128, 2048), scale_search=True)
+    routes = x[:, :16].argsort(stable=True)[:, :4]
+    results.append(torch.cat([F.grouped_linear_4bit(x[:m, None], routes[:m], *stack) for m in (1, 40, len(x))]))
     for rows in (1, 16, 100, len(x)):
         y = x[:rows]
         for _ in range(3):  # each kernel may start early, yet reads what the one before wrote
@@ -48,7 +51,7 @@ def test_a_replay_sees_new_inputs():
         torch._foreach_copy_(static, fresh)
         graph.replay()
         assert all(map(same_bits, results, everything(*fresh)))
-        assert all(same_bits(y, stepwise(fresh[0], fresh[1][: len(y)])) for y in results[3:])
+        assert all(same_bits(y, stepwise(fresh[0], fresh[1][: len(y)])) for y in results[4:])
 
 
 def test_a_side_stream_waits_for_its_own_slow_kernel():

@@ -69,10 +69,10 @@ def test_any_shape_and_format(capped, dtype, transposed, m, n, k, blocksize, qua
     check(x, packed, state, bias, transposed)
 
 
-@pytest.mark.parametrize(("n", "k"), [(264, 14336), (2880, 2880), (17000, 544)])
+@pytest.mark.parametrize(("n", "k"), [(264, 14336), (2880, 2880), (17000, 544), (2301, 3072)])
 def test_long_and_tall_weights(capped, n, k):
     packed, state = quantized(n, k, capped)
-    for m in (1, 7, 16, 40) if capped == "cpu" else (1, 2, 7, 12, 16, 24, 40, 64, 96, 128, 160, 256, 520, 1100):
+    for m in (1, 7, 16, 40) if capped == "cpu" else (1, 2, 3, 4, 7, 12, 16, 24, 40, 64, 96, 128, 160, 256, 520, 1100):
         check(
             torch.randn(m, k, device=capped, dtype=torch.bfloat16),
             packed,

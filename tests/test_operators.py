@@ -32,6 +32,7 @@ def examples(device, nested):
     codes, absmax, *nesting = ops.quantize_blockwise(values, code, 64, code if nested else None)
 
     int8 = ops.quantize_int8(values)[:2]
+    routes, stack = torch.tensor([[2, 0], [2, 2]], device=device), weight | {"experts": 3, "n": 16}
 
     def tracked(*shape):
         return torch.randn(shape, device=device, requires_grad=True)
@@ -49,6 +50,8 @@ def examples(device, nested):
         "quantize_int8": ((values, 2.0), {}),
         "dequantize_int8": ((*int8, torch.float16), {}),
         "linear_int8": ((tracked(2, 3, 77), *int8, 2.0, tracked(5), tracked(5, 77) if nested else None), {}),
+        "grouped_linear_4bit": ((tracked(2, 1, 128), routes), stack),
+        "grouped_linear_4bit_transposed": ((tracked(2, 2, 16), routes), stack),
         "linear_4bit_transposed": ((tracked(3, 48),), weight),
     }
 
@@ -62,6 +65,8 @@ def examples(device, nested):
         "dequantize_blockwise",
         "linear_4bit",
         "linear_4bit_transposed",
+        "grouped_linear_4bit",
+        "grouped_linear_4bit_transposed",
         "embedding_4bit",
         "quantize_int8",
         "dequantize_int8",

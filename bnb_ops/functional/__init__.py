@@ -6,6 +6,7 @@ from bnb_ops.functional.four_bit import (
     dequantize_fp4,
     dequantize_nf4,
     gemv_4bit,
+    grouped_linear_4bit,
     quantize_4bit,
     quantize_fp4,
     quantize_nf4,
@@ -32,3 +33,4 @@ from bnb_ops.functional.optimizers import (
     prefetch_tensor,
 )
 from bnb_ops.functional.quant_state import QuantState
+from bnb_ops.functional.slices import narrow_4bit

@@ -23,13 +23,18 @@ def quantize_4bit(
     compress_statistics: bool = False,
     quant_type: str = "fp4",
     quant_storage: torch.dtype = torch.uint8,
+    *,
+    scale_search: bool = False,
 ) -> tuple[Tensor, QuantState]:
-    """Packs two codes to a byte. `compress_statistics` quantizes the scales too, to 8 bits."""
+    """Packs two codes to a byte. `compress_statistics` quantizes the scales too, to 8 bits.
+
+    `scale_search` gives each block the scale of least squared error, in place of its largest magnitude.
+    """
     if (A.numel() + 1) // 2 % quant_storage.itemsize:
         raise ValueError(f"{(A.numel() + 1) // 2} packed bytes cannot be stored as {quant_storage}")
     blocksize = DEFAULT_BLOCKSIZE if blocksize is None else blocksize
     nested_map = table("signed", A.device) if compress_statistics else None
-    packed, scales, *nesting = torch.ops.bnb.quantize_4bit.default(A, blocksize, quant_type, nested_map)
+    packed, scales, *nesting = torch.ops.bnb.quantize_4bit.default(A, blocksize, quant_type, nested_map, scale_search)
     if quant_storage != torch.uint8:
         packed = packed.view(-1).view(quant_storage).view(-1, 1)
     packed, scales = deliver_quantized(packed, scales, out, absmax)
@@ -92,6 +97,18 @@ def linear_4bit(
     return _linear(x, *weight) if bias is None else _linear(x, *weight, bias)
 
 
+def grouped_linear_4bit(
+    x: Tensor, routes: Tensor, packed: Tensor, state: QuantState, compute_dtype: torch.dtype | None = None
+) -> Tensor:
+    """`x[t, j] @ W[routes[t, j]].T`, for a stack `W` of experts. `x` may have one row for all of a token's routes."""
+    if len(state.shape) != 3:
+        raise ValueError(f"the weight must be a stack of matrices, but its shape is {list(state.shape)}")
+    nested = state.nested_arguments(NESTED_BLOCKSIZE_4BIT)
+    return torch.ops.bnb.grouped_linear_4bit.default(
+        x, routes, packed, state.absmax, *state.shape, state.blocksize, state.quant_type, *nested, compute_dtype
+    )
+
+
 def matmul_4bit(
     A: Tensor, B: Tensor, quant_state: QuantState, out: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
@@ -121,8 +138,12 @@ def _quantizer(quant_type: str) -> Callable[..., tuple[Tensor, QuantState]]:
         blocksize: int | None = None,
         compress_statistics: bool = False,
         quant_storage: torch.dtype = torch.uint8,
+        *,
+        scale_search: bool = False,
     ) -> tuple[Tensor, QuantState]:
-        return quantize_4bit(A, absmax, out, blocksize, compress_statistics, quant_type, quant_storage)
+        return quantize_4bit(
+            A, absmax, out, blocksize, compress_statistics, quant_type, quant_storage, scale_search=scale_search
+        )
 
     return quantize
 

@@ -97,6 +97,7 @@ constexpr Backend kBackend{
     .dequantize_8bit = dequantize_8bit,
     .route_4bit = route_4bit,
     .product_4bit = product_4bit,
+    .grouped_4bit = nullptr,
     .quantize_rows = run<&Kernels::quantize_rows>,
     .dequantize_rows = dequantize_rows,
     .product_int8 = product_int8,

@@ -92,7 +92,7 @@ class FusedProduct {
     const int64_t steps = slab.depth / Dot::kStep;
     for (int i = 0; i < kGroup; ++i) {
       // Past the last row, the last one is computed again and dropped.
-      const int64_t element = lesser(first_feature + i, args_.n - 1) * args_.k + slab.first;
+      const int64_t element = (args_.skipped_rows + lesser(first_feature + i, args_.n - 1)) * args_.k + slab.first;
       slab.packed[i] = static_cast<const uint8_t*>(args_.weight.packed.data) + element / 2;
       const int64_t block = element >> scales_.block_shift;
       const int64_t blocks = ((element + slab.depth - 1) >> scales_.block_shift) - block + 1;

@@ -52,6 +52,11 @@ add_library(kernels_cuda MODULE
   product_4bit.cpp
   product_4bit_fp32.cu
   product_4bit_mma.cu
+  grouped_4bit.cpp
+  grouped_4bit_fp32.cu
+  grouped_4bit_mma.cu
+  grouped_4bit_tiled.cu
+  routes.cu
   rows_int8.cu
   product_int8.cu
   product_int8_resident.cu
@@ -61,7 +66,7 @@ add_library(kernels_cuda MODULE
 set_target_properties(kernels_cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}")
 
 if("90a-real" IN_LIST architectures)
-  add_library(hopper OBJECT hopper.cu product_4bit_wgmma.cu product_int8_wgmma.cu)
+  add_library(hopper OBJECT hopper.cu grouped_4bit_wgmma.cu product_4bit_wgmma.cu product_int8_wgmma.cu)
   set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
   target_link_libraries(kernels_cuda PRIVATE hopper)
   target_compile_definitions(kernels_cuda PRIVATE BNB_HOPPER)

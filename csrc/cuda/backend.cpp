@@ -13,6 +13,7 @@ const bnb::Backend* bnb_backend() {
       .dequantize_8bit = dequantize_8bit,
       .route_4bit = route_4bit,
       .product_4bit = product_4bit,
+      .grouped_4bit = grouped_4bit,
       .quantize_rows = quantize_rows,
       .dequantize_rows = dequantize_rows,
       .product_int8 = product_int8,

@@ -48,6 +48,12 @@ WgmmaChoice best_wgmma(const Gpu& gpu, const Product4& args) {
   return best;
 }
 
+int best_grouped_rows(double rows_of_expert) {
+  // Routing is uneven, so on average an expert's last tile is half empty.
+  const auto time = [&](int rows) { return std::max(1.0, rows_of_expert / rows + 0.5) * step_time({rows, 128}); };
+  return std::ranges::min(kGroupedWgmmaRows, {}, time);
+}
+
 double mma_time(const Gpu& gpu, const Product4& args, const MmaPlan& plan) {
   const int64_t steps = ceil_div(args.k, kStep);
   const int64_t band_tiles = ceil_div(ceil_div(args.n, 16), plan.bands);

@@ -2,6 +2,7 @@
 // The constants were fitted on an H100 to weights from 1536x1536 to 28672x8192, at 1 to 1024 rows.
 #pragma once
 
+#include "cuda/grouped_4bit.h"
 #include "cuda/product_4bit.h"
 
 namespace bnb::cuda {
@@ -12,6 +13,8 @@ struct WgmmaChoice {
 };
 
 WgmmaChoice best_wgmma(const Gpu& gpu, const Product4& args);
+// The rows of the best tile, for experts that have so many rows on average.
+int best_grouped_rows(double rows_of_expert);
 double mma_time(const Gpu& gpu, const Product4& args, const MmaPlan& plan);
 
 }  // namespace bnb::cuda

@@ -11,6 +11,7 @@ void dequantize_4bit(Context& context, const Dequantize4& args);
 void dequantize_8bit(Context& context, const Dequantize8& args);
 Route route_4bit(Context& context, const Product4& args);
 void product_4bit(Context& context, const Product4& args);
+void grouped_4bit(Context& context, const Grouped4& args);
 void quantize_rows(Context& context, const QuantizeRows& args);
 void dequantize_rows(Context& context, const DequantizeRows& args);
 void product_int8(Context& context, const ProductInt8& args);

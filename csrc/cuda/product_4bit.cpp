@@ -9,14 +9,8 @@ namespace {
 
 enum class Family { kPanels, kFp32, kMma, kMmaOrWgmma };
 
-bool has_tensor_cores(const Gpu& gpu, DType dtype) {
-  return dtype == DType::f16 || (dtype == DType::bf16 && gpu.level > kSm75);
-}
-
 Family choose(const Gpu& gpu, const Product4& args) {
-  const bool addressable = args.n * args.k < int64_t{1} << 36 && greater(args.n, args.k) < 1 << 28;
-  if (args.transposed || !addressable || reinterpret_cast<uintptr_t>(args.weight.packed.data) % 16 != 0)
-    return Family::kPanels;
+  if (args.transposed || !is_addressable(args.weight.packed.data, args.n, args.k)) return Family::kPanels;
   if (!has_tensor_cores(gpu, args.dtype) || args.k % 32 != 0) {
     return args.k % 8 == 0 && args.m <= 32 ? Family::kFp32 : Family::kPanels;
   }

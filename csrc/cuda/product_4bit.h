@@ -8,6 +8,16 @@ namespace bnb::cuda {
 // Tensor-core kernels walk the reduction in steps of this many weights: a cache line of each row.
 constexpr int kStep = 256;
 
+inline bool has_tensor_cores(const Gpu& gpu, DType dtype) {
+  return dtype == DType::f16 || (dtype == DType::bf16 && gpu.level > kSm75);
+}
+
+// Whether a matrix can be read 16 bytes at a time, with 32-bit indices.
+inline bool is_addressable(const void* data, int64_t rows, int64_t columns) {
+  return rows * columns < int64_t{1} << 36 && greater(rows, columns) < 1 << 28 &&
+         reinterpret_cast<uintptr_t>(data) % 16 == 0;
+}
+
 // Any dtype, on fp32 units. k is a multiple of 8.
 void product_4bit_fp32(Context& context, const Product4& args);
 
@@ -15,6 +25,9 @@ void product_4bit_fp32(Context& context, const Product4& args);
 struct MmaPlan {
   int tile_rows;
   int bands;
+  // With few rows, each row of the weight and of the input can be read as 2^fold_shift shorter ones. The tensor cores
+  // have columns to spare for that, and the smaller tiles spread more evenly over the multiprocessors.
+  int fold_shift;
 };
 MmaPlan plan_mma(const Gpu& gpu, const Product4& args);
 void product_4bit_mma(Context& context, const Gpu& gpu, const Product4& args, const MmaPlan& plan);

@@ -2,11 +2,9 @@
 //
 // A thread block owns a band of weight rows, cut into items of 16 rows by one step. A warp keeps one step of
 // the activations in registers while it passes down the band, and weights go from global memory to registers.
-// A sum does not care about the order of k, so a lane loads consecutive weights and the activations that meet
-// them, and neither is rearranged.
 #pragma once
 
-#include "cuda/decode_4bit.cuh"
+#include "cuda/mma_item.cuh"
 
 namespace bnb::cuda {
 
@@ -18,41 +16,11 @@ struct MmaTile {
   static constexpr int kThreads = 32 * kWarps;
 };
 
-template <class T>
-__device__ __forceinline__ void mma_16x8x16(float4& d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define BNB_SUMS "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)
-#if __CUDA_ARCH__ >= 800
-#define BNB_MMA(type)                                                        \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : BNB_SUMS                                                             \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<T, half>) {
-    BNB_MMA("f16");
-  } else {
-    BNB_MMA("bf16");
-  }
-#undef BNB_MMA
-#else
-  if constexpr (std::is_same_v<T, half>) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, "
-          "%3};"
-          : BNB_SUMS
-          : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i == 0 ? b0 : b1));
-    }
-  } else {
-    __trap();  // sm75 has no bf16 tensor cores, and is never routed here
-  }
-#endif
-#undef BNB_SUMS
-}
-
 // The first `tall` bands have `tiles` tiles of 16 weight rows, and the rest one fewer.
 struct Bands {
   int tiles;
   int tall;
+  int fold_shift;  // see MmaPlan
 };
 
 // A warp's way through the band. Warps take whole steps in turn, so that together they read memory in order,
@@ -96,30 +64,6 @@ struct Walk {
   int shared_tile_;
 };
 
-// A lane has one group of 32 weights from each half of a step.
-__device__ __forceinline__ uint32_t group_of_lane(int step, int half) {
-  return step * (kStep / 32) + half * 4 + threadIdx.x % 4;
-}
-
-// One item on its way from memory. Past the weight's edges the last row or group is read again.
-template <class F>
-struct PendingItem {
-  using T = typename F::Element;
-  Vector<uint32_t, 4> words[2][2];  // [half][row]
-  PendingStepScales<F> scales;
-
-  __device__ __forceinline__ void load(const Operands<T>& operands, int first_feature, int step) {
-    const uint32_t feature = first_feature + threadIdx.x % 32 / 4;
-    const uint32_t rows[2] = {min(feature, operands.n - 1), min(feature + 8, operands.n - 1)};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t group = rows[i / 2] * operands.groups + min(group_of_lane(step, i % 2), operands.groups - 1);
-      words[i % 2][i / 2] = load_once(reinterpret_cast<const uint4*>(operands.packed) + group);
-    }
-    scales.load(operands, rows, step);
-  }
-};
-
 // Each warp's running sums for the band, in the layout of its registers, without the rows that do not exist.
 template <class Tile>
 struct PartialSums {
@@ -150,6 +94,34 @@ __device__ __forceinline__ void add_up_warps(const PartialSums<Tile>& partial, i
       if (n < operands.n && row + j % 2 < operands.m) {
         operands.output[int64_t{row + j % 2} * operands.n + n] = T(sums[j] + operands.bias_at(n));
       }
+    }
+  }
+}
+
+// An output is the sum over its pieces, of a piece of the weight's row with the same piece of the input's.
+template <class T, class Tile>
+__device__ __forceinline__ void add_up_folded(const PartialSums<Tile>& partial, int tiles, const Operands<T>& operands,
+                                              int first_feature, int shift) {
+  const int pieces = 1 << shift;
+  const int per_warp = tiles * partial.per_tile();
+  const int lane = threadIdx.x % 32;
+  const int rows = operands.m >> shift;
+  // A warp takes a tile and a row, and each half of it adds up half of the warps.
+  for (int task = warp_index(); task < tiles * rows; task += Tile::kWarps) {
+    const int tile = task / rows;
+    const int folded_row = task % rows * pieces + lane % pieces;
+    const float4* sums = partial.sums + lane / 16 * per_warp + (tile * 8 + lane % 8) * partial.pairs + folded_row / 2;
+    float sum = 0;
+#pragma unroll
+    for (int warp = 0; warp < Tile::kWarps; warp += 2) {
+      sum += reinterpret_cast<const float*>(sums + warp * per_warp)[lane / 8 % 2 * 2 + folded_row % 2];
+    }
+    sum += __shfl_xor_sync(kAllLanes, sum, 16);
+    for (int apart = 1; apart < pieces; apart *= 2) sum += __shfl_xor_sync(kAllLanes, sum, apart);
+    const int folded_feature = first_feature + 16 * tile + lane;
+    if (lane < 16 && lane % pieces == 0 && folded_feature < operands.n) {
+      const int feature = folded_feature >> shift;
+      operands.output[task % rows * (operands.n >> shift) + feature] = T(sum + operands.bias_at(feature));
     }
   }
 }
@@ -188,14 +160,10 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   // L1 answers in order, so whatever is needed first is asked for first.
   uint4 x[2][Tile::kRowTiles][4] = {};
   const auto load_activations = [&](int step, int half) {
-    const uint32_t group = min(group_of_lane(step, half), operands.groups - 1);
 #pragma unroll
     for (int r = 0; r < Tile::kRowTiles; ++r) {
       const uint32_t row = first_row + 8 * r + lane / 4;
-      if (row >= operands.m) continue;
-      const uint4* from = reinterpret_cast<const uint4*>(operands.input) + 4 * uint64_t{row * operands.groups + group};
-#pragma unroll
-      for (int word = 0; word < 4; ++word) x[half][r][word] = from[word];
+      if (row < operands.m) load_half_step(operands, row, step, half, x[half][r]);
     }
   };
   const float offset = offset_of<F>(operands.scales);
@@ -226,32 +194,17 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     const PendingItem<F> item = pending;
     if (walk.left > 0) pending.load(operands, first_feature + 16 * walk.tile, walk.step);
 
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      uint32_t scale = scales.of_group(group_of_lane(0, half));
-      if (group_of_lane(step, half) >= operands.groups) scale = 0;
-#pragma unroll
-      for (int byte = 0; byte < 16; byte += 2) {
-        uint32_t a[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          a[i] = decode(item.words[half][i % 2][byte / 4], decode.selector(byte % 4 + i / 2),
-                        of_row(as_pair<T>(scale), i % 2));
-        }
-#pragma unroll
-        for (int r = 0; r < Tile::kRowTiles; ++r) {
-          const uint4& b = x[half][r][byte / 4];
-          mma_16x8x16<T>(sums[r], a, byte % 4 == 0 ? b.x : b.z, byte % 4 == 0 ? b.y : b.w);
-        }
-      }
+    multiply_item(operands, decode, item, scales, step, x, sums, [&](int half) {
       if (walk.step != step && walk.left > 0) load_activations(walk.step, half);
-    }
+    });
 #pragma unroll
     for (int r = 0; r < Tile::kRowTiles; ++r) {
       if (has_sums) kept[r * 32] = sums[r];
     }
   }
   __syncthreads();
+  if (Tile::kRowTiles == 1 && bands.fold_shift > 0)
+    return add_up_folded(partial, tiles, operands, first_feature, bands.fold_shift);
   add_up_warps(partial, tiles, operands, first_feature, first_row);
 }
 
@@ -262,10 +215,10 @@ int mma_shared_bytes(int64_t rows, int band_tiles) {
 }
 
 template <class F, class Tile>
-void launch_mma(Context& context, const Gpu& gpu, const Product4& args, int band_count) {
+void launch_mma(Context& context, const Gpu& gpu, const Product4& args, const MmaPlan& plan) {
   const int tiles = int(ceil_div(args.n, 16));
-  const Bands bands{int(ceil_div(tiles, band_count)), (tiles - 1) % band_count + 1};
-  const Grid grid{dim3(band_count, unsigned(ceil_div(args.m, Tile::kRows))), Tile::kThreads,
+  const Bands bands{int(ceil_div(tiles, plan.bands)), (tiles - 1) % plan.bands + 1, plan.fold_shift};
+  const Grid grid{dim3(plan.bands, unsigned(ceil_div(args.m, Tile::kRows))), Tile::kThreads,
                   mma_shared_bytes<Tile>(args.m, bands.tiles), gpu.level == kSm90};
   launch<product_mma_kernel<F, Tile>>(context, grid, Operands<typename F::Element>(args), bands, grid.early);
 }

@@ -10,7 +10,14 @@ void launch_shape(Context& context, const Gpu& gpu, const Product4& args, const 
   if constexpr (kShape < std::extent_v<decltype(kWgmmaShapes)>) {
     if (plan.shape != kShape) return launch_shape<kShape + 1>(context, gpu, args, plan);
     using Tile = WgmmaTile<kWgmmaShapes[kShape].rows, kWgmmaShapes[kShape].features>;
-    with_format(args, [&]<class F>(F) { launch_wgmma<F, Tile>(context, gpu, args, plan.block_steps); });
+    Schedule schedule(args.m, args.n, ceil_div(args.k, kStep), Tile::kRows, Tile::kFeatures, plan.block_steps);
+    allocate_pieces(context, schedule);
+    with_format(args, [&]<class F>(F) {
+      using T = typename F::Element;
+      const Operands<T> operands(args);
+      launch_wgmma<F, Tile>(context, operands, schedule, schedule.blocks());
+      gather_pieces<T>(context, gpu, schedule, {operands.output, operands.bias, operands.m, operands.n});
+    });
   }
 }
 

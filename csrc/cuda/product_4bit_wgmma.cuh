@@ -51,13 +51,14 @@ struct WgmmaMatrices {
   CUtensorMap activations;
 };
 
-template <class Tile>
+template <class F, class Tile, class Order>
 __device__ __forceinline__ void load_stages(typename Tile::Shared& shared, const WgmmaMatrices& matrices,
-                                            const Schedule& schedule) {
+                                            const Operands<typename F::Element>& operands, const Order& schedule) {
   Ring<Tile::kStages> ring;
-  schedule.for_each_segment([&](const Schedule::Segment& segment) {
+  schedule.for_each_segment([&](const typename Order::Segment& segment) {
     const int first_feature = schedule.first_feature(segment.tile);
     const int first_row = schedule.first_row(segment.tile);
+    if constexpr (!Order::kKnownEarly) prefetch_scales<F>(operands, first_feature, Tile::kFeatures);
 #pragma unroll 1
     for (int k = segment.first_step * kStep; k < segment.end_step * kStep; k += Tile::kDepth, ring.advance()) {
       auto& stage = shared.stages[ring.stage];
@@ -202,16 +203,16 @@ __device__ __forceinline__ void store_sums(const Sums<Tile>& sums, const Operand
   }
 }
 
-template <class F, class Tile, class T = typename F::Element>
+template <class F, class Tile, class Order, class T = typename F::Element>
 __device__ __forceinline__ void multiply_stages(typename Tile::Shared& shared, const Operands<T>& operands,
-                                                const Schedule& schedule) {
+                                                const Order& schedule) {
   const int team = Tile::kTeams > 1 ? warp_index() / (Tile::kTeamThreads / 32) : 0;
   StageMultiplier<F, Tile> multiplier(shared, team);
   const float offset = offset_of<F>(operands.scales);
   bool first_segment = true;
   int lead = team;  // steps from a segment's start to this team's first
 
-  schedule.for_each_segment([&](const Schedule::Segment& segment) {
+  schedule.for_each_segment([&](const typename Order::Segment& segment) {
     const uint32_t feature = schedule.first_feature(segment.tile) + feature_in_tile<Tile>();
     const uint32_t rows[2] = {min(feature, operands.n - 1), min(feature + 1, operands.n - 1)};
     int step = segment.first_step + lead;
@@ -239,10 +240,11 @@ __device__ __forceinline__ void multiply_stages(typename Tile::Shared& shared, c
   });
 }
 
-template <class F, class Tile>
+// `Order` is a Schedule, or another type with its tiles and segments and an overload of store_sums.
+template <class F, class Tile, class Order>
 __global__ void __maxnreg__(Tile::kRegisters)
     product_wgmma_kernel(const __grid_constant__ WgmmaMatrices matrices,
-                         const __grid_constant__ Operands<typename F::Element> operands, const Schedule schedule) {
+                         const __grid_constant__ Operands<typename F::Element> operands, const Order schedule) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<typename Tile::Shared*>(shared_bytes);
 
@@ -251,13 +253,15 @@ __global__ void __maxnreg__(Tile::kRegisters)
     if constexpr (Tile::kTradesRegisters) give_up_registers<24>();
     if (loader > 0) return;
     if (elect_one()) {
-      const Schedule::Segment first = schedule.segment_at(blockIdx.x * schedule.block_steps);
-      const int first_feature = schedule.first_feature(first.tile);
       prefetch_description(matrices.weights);
       prefetch_description(matrices.activations);
-      prefetch_scales<F>(operands, first_feature, Tile::kFeatures);
-      for (int team = 0; team < Tile::kTeams; ++team) {
-        prefetch_box(matrices.weights, first_feature, (first.first_step + team) * (kStep / 2));
+      if constexpr (Order::kKnownEarly) {
+        const auto first = schedule.segment_at(blockIdx.x * schedule.block_steps);
+        const int first_feature = schedule.first_feature(first.tile);
+        prefetch_scales<F>(operands, first_feature, Tile::kFeatures);
+        for (int team = 0; team < Tile::kTeams; ++team) {
+          prefetch_box(matrices.weights, first_feature, (first.first_step + team) * (kStep / 2));
+        }
       }
       for (int stage = 0; stage < Tile::kStages; ++stage) {
         shared.full[stage].init(1);
@@ -268,7 +272,7 @@ __global__ void __maxnreg__(Tile::kRegisters)
     __syncwarp();
     signal_ready<Tile::kMathThreads + 32>();
     await_previous_kernel();
-    if (elect_one()) load_stages<Tile>(shared, matrices, schedule);
+    if (elect_one()) load_stages<F, Tile>(shared, matrices, operands, schedule);
   } else {
     if constexpr (Tile::kTradesRegisters) take_registers<240>();
     shared.tables.template fill_pairs<Tile::kMathThreads>(operands);
@@ -277,16 +281,13 @@ __global__ void __maxnreg__(Tile::kRegisters)
   }
 }
 
-template <class F, class Tile, class T = typename F::Element>
-void launch_wgmma(Context& context, const Gpu& gpu, const Product4& args, int block_steps) {
-  const Operands<T> operands(args);
-  Schedule schedule(args.m, args.n, ceil_div(args.k, kStep), Tile::kRows, Tile::kFeatures, block_steps);
-  allocate_pieces(context, schedule);
-  const WgmmaMatrices matrices{describe_matrix(operands.packed, args.n, args.k / 2, Tile::kFeatures, Tile::kDepth / 2),
-                               describe_matrix(operands.input, args.m, args.k * 2, Tile::kRows, 128)};
-  const Grid grid{unsigned(schedule.blocks()), Tile::kThreads, sizeof(typename Tile::Shared), true};
-  launch<product_wgmma_kernel<F, Tile>>(context, grid, matrices, operands, schedule);
-  gather_pieces<T>(context, gpu, schedule, {operands.output, operands.bias, operands.m, operands.n});
+template <class F, class Tile, class Order>
+void launch_wgmma(Context& context, const Operands<typename F::Element>& operands, const Order& schedule, int blocks) {
+  const int64_t k = operands.k;
+  const WgmmaMatrices matrices{describe_matrix(operands.packed, operands.n, k / 2, Tile::kFeatures, Tile::kDepth / 2),
+                               describe_matrix(operands.input, operands.m, k * 2, Tile::kRows, 128)};
+  const Grid grid{unsigned(blocks), Tile::kThreads, sizeof(typename Tile::Shared), true};
+  launch<product_wgmma_kernel<F, Tile, Order>>(context, grid, matrices, operands, schedule);
 }
 
 }  // namespace bnb::cuda

@@ -3,6 +3,7 @@
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
 #include "cuda/vectors.cuh"
+#include "format/scale_search.h"
 
 namespace bnb::cuda {
 namespace {
@@ -19,8 +20,10 @@ struct Buckets {
   static constexpr float kPerUnit = 15;
   float cuts[32];
   uint8_t codes[32];  // the code up to the cut, plus 16 times the code above it
+  float values[16];   // of each code
 
   explicit Buckets(const Codebook4& codebook) : cuts{}, codes{} {
+    memcpy(values, codebook.values, sizeof(values));
     for (int bucket = 0, last = 0; bucket < 32; ++bucket) {
       const float top = (float(bucket) - 15.5F) / kPerUnit + 1e-4F;
       while (last < 14 && codebook.cuts[last + 1] < top) ++last;
@@ -31,29 +34,40 @@ struct Buckets {
 };
 
 // FP4's cuts crowd around zero, so it looks up the magnitude and adds the sign.
-template <bool kSignBit>
+template <bool kSignBit_, bool kSearches_>
 struct Encode4 {
   using Setup = Buckets;
+  static constexpr bool kSignBit = kSignBit_;
+  static constexpr bool kSearches = kSearches_;
   static constexpr int kBits = 4;
   static constexpr int kThreads = 128;
   static constexpr int kBlocksPerSm = 0;  // no limit: a thread block takes one span
   float cut;
   uint32_t codes;
+  float value_of_lane;
 
   __device__ explicit Encode4(const Buckets& buckets)
-      : cut(buckets.cuts[threadIdx.x % 32]), codes(buckets.codes[threadIdx.x % 32]) {}
+      : cut(buckets.cuts[threadIdx.x % 32]),
+        codes(buckets.codes[threadIdx.x % 32]),
+        value_of_lane(buckets.values[threadIdx.x % 16]) {}
+
+  __device__ __forceinline__ uint32_t code_of(float unit) const {
+    float value = kSignBit ? fabsf(unit) : unit;
+    if constexpr (kSearches) value = fminf(fmaxf(value, -1.0F), 1.0F);
+    const int bucket = __float_as_int(fmaf(value, Buckets::kPerUnit, 0x1.8p23F + 16));  // in the low bits
+    const uint32_t both = __shfl_sync(kAllLanes, codes, bucket);
+    const uint32_t code = value > __shfl_sync(kAllLanes, cut, bucket) ? both >> 4 : both & 15;
+    return kSignBit && unit < 0 ? code | 8 : code;
+  }
+
+  __device__ __forceinline__ float nearest(float unit) const {
+    return __shfl_sync(kAllLanes, value_of_lane, code_of(unit));
+  }
 
   __device__ __forceinline__ Vector<uint32_t, 1> operator()(const Values& values, float /*reciprocal*/) const {
     uint32_t word = 0;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const float value = kSignBit ? fabsf(values[i]) : values[i];
-      const int bucket = __float_as_int(fmaf(value, Buckets::kPerUnit, 0x1.8p23F + 16));  // in the low bits
-      const uint32_t both = __shfl_sync(kAllLanes, codes, bucket);
-      uint32_t code = value > __shfl_sync(kAllLanes, cut, bucket) ? both >> 4 : both & 15;
-      if (kSignBit && values[i] < 0) code |= 8;
-      word += code << 4 * (i ^ 1);
-    }
+    for (int i = 0; i < kWidth; ++i) word += code_of(values[i]) << 4 * (i ^ 1);
     return {word};
   }
 };
@@ -62,6 +76,7 @@ struct Encode4 {
 template <bool kLarge>
 struct Encode8 {
   using Setup = const float*;
+  static constexpr bool kSearches = false;
   static constexpr int kBits = 8;
   static constexpr int kThreads = kLarge ? 512 : 128;
   static constexpr int kBlocksPerSm = kLarge ? 2 : 0;
@@ -85,30 +100,61 @@ struct Encode8 {
   }
 };
 
-// Turns each chunk's largest magnitude into that of the block it lies in.
-__device__ __forceinline__ void spread_over_blocks(uint32_t (&largest)[kChunks], int block_shift) {
+// Combines each chunk's part with the others of its block. All threads of a block get the same bits.
+template <class Part, class Combine>
+__device__ __forceinline__ void spread_over_blocks(Part (&parts)[kChunks], int block_shift, Combine combine) {
 #pragma unroll
   for (int step = 0; step < 5; ++step) {
     if (block_shift <= step + 3) break;
 #pragma unroll
-    for (uint32_t& value : largest) value = max(value, __shfl_xor_sync(kAllLanes, value, 1 << step));
+    for (Part& part : parts) part = combine(part, __shfl_xor_sync(kAllLanes, part, 1 << step));
   }
   if (block_shift <= 8) return;
-  uint32_t low = max(largest[0], largest[1]);
-  uint32_t high = max(largest[2], largest[3]);
-  if (block_shift > 9) low = high = max(low, high);
+  Part low = combine(parts[0], parts[1]);
+  Part high = combine(parts[2], parts[3]);
+  if (block_shift > 9) low = high = combine(low, high);
   if (block_shift > 10) {
-    __shared__ uint32_t of_warp[32];
+    __shared__ Part of_warp[32];
     const unsigned warp = threadIdx.x / 32;
     if (threadIdx.x % 32 == 0) of_warp[warp] = low;
     __syncthreads();
-    low = max(low, of_warp[warp ^ 1]);
-    if (block_shift > 11) low = max(low, max(of_warp[warp ^ 2], of_warp[warp ^ 3]));
+    low = combine(low, of_warp[warp ^ 1]);
+    if (block_shift > 11) low = combine(low, combine(of_warp[warp ^ 2], of_warp[warp ^ 3]));
     high = low;
     __syncthreads();
   }
-  largest[0] = largest[1] = low;
-  largest[2] = largest[3] = high;
+  parts[0] = parts[1] = low;
+  parts[2] = parts[3] = high;
+}
+
+// Replaces each absmax with the scale of least error.
+template <class Encode>
+__device__ __forceinline__ void search_scales(const Values (&values)[kChunks], int block_shift, const Encode& encode,
+                                              uint32_t (&scales)[kChunks]) {
+  Fit best[kChunks] = {};
+  float reciprocals[kChunks];
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) reciprocals[chunk] = block_reciprocal(float_of(scales[chunk]), true);
+#pragma unroll 1
+  for (int trial = 0; trial < trial_count(Encode::kSignBit); ++trial) {
+    float cross[kChunks] = {};
+    float squares[kChunks] = {};
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      const float unit = values[i / kWidth][i % kWidth] * reciprocals[i / kWidth];
+      const float nearest = encode.nearest(unit * trial_reciprocal(trial));
+      cross[i / kWidth] += unit * nearest;
+      squares[i / kWidth] += nearest * nearest;
+    }
+    const auto add = [](float a, float b) { return a + b; };
+    spread_over_blocks(cross, block_shift, add);
+    spread_over_blocks(squares, block_shift, add);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) best[chunk] = better_fit(best[chunk], cross[chunk], squares[chunk]);
+  }
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk)
+    scales[chunk] = bits_of(searched_scale(float_of(scales[chunk]), best[chunk]));
 }
 
 template <class T, class Encode>
@@ -142,7 +188,8 @@ __device__ __forceinline__ void quantize_span(const Quantize& args, int64_t star
   for (int i = 0; i < kChunks * kWidth; ++i) {
     largest[i / kWidth] = max_magnitude(largest[i / kWidth], values[i / kWidth][i % kWidth]);
   }
-  spread_over_blocks(largest, args.block_shift);
+  spread_over_blocks(largest, args.block_shift, [](uint32_t a, uint32_t b) { return max(a, b); });
+  if constexpr (Encode::kSearches) search_scales(values, args.block_shift, encode, largest);
 
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -190,7 +237,9 @@ void quantize(Context& context, const Quantize& args, const typename Encode::Set
 }  // namespace
 
 void quantize_4bit(Context& context, const Quantize& args, const Codebook4& codebook) {
-  (codebook.sign_bit ? quantize<Encode4<true>> : quantize<Encode4<false>>)(context, args, Buckets(codebook));
+  const auto plain = codebook.sign_bit ? quantize<Encode4<true, false>> : quantize<Encode4<false, false>>;
+  const auto searching = codebook.sign_bit ? quantize<Encode4<true, true>> : quantize<Encode4<false, true>>;
+  (args.search ? searching : plain)(context, args, Buckets(codebook));
 }
 
 void quantize_8bit(Context& context, const Quantize& args, Buffer map) {

@@ -9,6 +9,8 @@
 namespace bnb::cuda {
 
 struct Schedule {
+  static constexpr bool kKnownEarly = true;  // before the kernel ahead has ended
+
   int tile_features;
   int tile_rows;
   int row_tiles;

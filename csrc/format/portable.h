@@ -1,6 +1,7 @@
 // What lets the headers of this folder compile for every backend.
 #pragma once
 
+#include <math.h>
 #include <stdint.h>
 
 // Internal linkage on the CPU: a copy compiled for AVX must never be the one that baseline code links to.
@@ -9,6 +10,8 @@
 #else
 #define BNB_FORMAT static inline
 #endif
+
+#define BNB_CONSTANT constexpr
 
 namespace bnb {
 

@@ -18,7 +18,7 @@ BNB_FORMAT float nested_scale(float map_value, float nested_absmax, float offset
 // encodes as zeros, which stay zeros under an inexact nested scale. Otherwise 0 * inf gives rank 0.
 BNB_FORMAT float block_reciprocal(float absmax, bool exact_zeros) {
   constexpr float smallest_normal = 0x1p-126F;
-  return exact_zeros && absmax < smallest_normal ? 0.0F : 1.0F / absmax;
+  return exact_zeros && fabsf(absmax) < smallest_normal ? 0.0F : 1.0F / absmax;
 }
 
 struct ScaleView {

@@ -10,6 +10,7 @@ add_library(operators MODULE
   dequantize_blockwise.cpp
   linear_4bit.cpp
   linear_4bit_panels.cpp
+  linear_4bit_routes.cpp
   linear_4bit_autograd.cpp
   embedding_4bit.cpp
   quantize_int8.cpp

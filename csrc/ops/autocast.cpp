@@ -20,8 +20,8 @@ at::Tensor with_autocast(Linear& linear) {
 
 template <c10::DeviceType kDevice>
 void register_autocast(torch::Library& library) {
-  library.impl("linear_4bit", TORCH_FN((linear_kernel<with_autocast<kDevice, LinearCall>, false>)));
-  library.impl("linear_4bit_transposed", TORCH_FN((linear_kernel<with_autocast<kDevice, LinearCall>, true>)));
+  for_each_linear<with_autocast<kDevice, LinearCall>>(
+      [&](const char* name, auto function) { library.impl(name, function); });
   library.impl("linear_int8", TORCH_FN((linear_int8_kernel<with_autocast<kDevice, LinearInt8Call>>)));
 }
 

@@ -14,6 +14,7 @@ c10::SymDimVector check(const LinearCall& linear) {
   const char* op = linear.name();
   if (linear.compute_dtype) check_float(op, "compute_dtype", *linear.compute_dtype);
   linear.weight.check(op, linear.input.device());
+  if (linear.routes.defined()) return check_routes(linear);
   return checked_product_shape(op, linear.input, linear.weight.shape, linear.transposed, linear.bias);
 }
 
@@ -38,50 +39,56 @@ at::Tensor linear_on_device(LinearCall& linear) {
 
   Call call(output.device());
   const at::Tensor input = aligned(dense(cast(linear.input, dtype)));
+  const c10::SymIntArrayRef matrix = linear.weight.shape.slice(linear.weight.shape.size() - 2);
   const Product4 product{.weight = linear.weight.buffers(linear.name()),
-                         .m = input.numel() / input.size(-1),
-                         .n = linear.weight.shape[0].expect_int(),
-                         .k = linear.weight.shape[1].expect_int(),
+                         .m = output.numel() / output.size(-1),
+                         .n = matrix[0].expect_int(),
+                         .k = matrix[1].expect_int(),
                          .transposed = linear.transposed,
                          .dtype = backend_dtype(dtype),
                          .input = input_buffer(input),
                          .bias = input_buffer(bias),
                          .output = output_buffer(output)};
-  if (const Route route = call->route_4bit(call, product); route.fused) {
-    call->product_4bit(call, product);
+  if (linear.routes.defined()) {
+    multiply_routed(call, product, linear, input, output);
   } else {
-    multiply_by_panels(call, product, route, input.view({product.m, -1}), bias, output.view({product.m, -1}));
+    multiply(call, product, input, bias, output);
   }
   return cast(output, result_dtype);
 }
 
-template <bool kTransposed>
-void define(torch::Library& library, const char* name) {
-  // Two integers, because a list costs the host a microsecond more.
-  const std::string schema =
-      std::string(name) +
-      "(Tensor input, Tensor packed, Tensor absmax, SymInt n, SymInt k, int blocksize, str quant_type,"
-      " Tensor? nested_absmax=None, Tensor? nested_map=None, Tensor? offset=None, Tensor? bias=None,"
-      " ScalarType? compute_dtype=None) -> Tensor";
-  library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
-  register_on_devices(library, name, TORCH_FN((linear_kernel<linear_on_device, kTransposed>)));
-}
-
 TORCH_LIBRARY_FRAGMENT(bnb, library) {
-  define<false>(library, "linear_4bit");
-  define<true>(library, "linear_4bit_transposed");
+  // The sizes are separate integers, because a list costs the host a microsecond more.
+  const std::string weight =
+      " SymInt n, SymInt k, int blocksize, str quant_type, Tensor? nested_absmax=None, Tensor? nested_map=None,"
+      " Tensor? offset=None,";
+  const std::string single = "(Tensor input, Tensor packed, Tensor absmax," + weight + " Tensor? bias=None,";
+  const std::string grouped = "(Tensor input, Tensor routes, Tensor packed, Tensor absmax, SymInt experts," + weight;
+  for_each_linear<linear_on_device>([&](const std::string& name, auto function) {
+    const std::string schema =
+        name + (name.starts_with("grouped") ? grouped : single) + " ScalarType? compute_dtype=None) -> Tensor";
+    library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+    register_on_devices(library, name.c_str(), function);
+  });
 }
 
 }  // namespace
 
 at::Tensor LinearCall::dispatch() const {
-  const auto find = [](const char* name) {
-    using Signature = decltype(linear_kernel<linear_on_device, false>);
-    return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
-  };
-  static const auto forward_op = find("bnb::linear_4bit");
-  static const auto transposed_op = find("bnb::linear_4bit_transposed");
+  const auto find = [](const char* name) { return c10::Dispatcher::singleton().findSchemaOrThrow(name, ""); };
   const ScaleTensors& scales = weight.scales;
+  if (routes.defined()) {
+    using Signature = decltype(grouped_kernel<linear_on_device, false>);
+    static const auto forward_op = find("bnb::grouped_linear_4bit").typed<Signature>();
+    static const auto transposed_op = find("bnb::grouped_linear_4bit_transposed").typed<Signature>();
+    return (transposed ? transposed_op : forward_op)
+        .call(input, routes, weight.packed, scales.absmax, weight.shape[0], weight.shape[1], weight.shape[2],
+              weight.blocksize, weight.quant_type, if_defined(scales.nested_absmax), if_defined(scales.nested_map),
+              if_defined(scales.offset), compute_dtype);
+  }
+  using Signature = decltype(linear_kernel<linear_on_device, false>);
+  static const auto forward_op = find("bnb::linear_4bit").typed<Signature>();
+  static const auto transposed_op = find("bnb::linear_4bit_transposed").typed<Signature>();
   return (transposed ? transposed_op : forward_op)
       .call(input, weight.packed, scales.absmax, weight.shape[0], weight.shape[1], weight.blocksize, weight.quant_type,
             if_defined(scales.nested_absmax), if_defined(scales.nested_map), if_defined(scales.offset),

@@ -16,11 +16,11 @@ struct Linear4bit : torch::autograd::Function<Linear4bit> {
                             const LinearCall& linear, const Computed& computed) {
     const WeightTensors& weight = linear.weight;
     const ScaleTensors& scales = weight.scales;
-    context->save_for_backward({weight.packed, scales.absmax, scales.nested_absmax, scales.nested_map, scales.offset});
+    context->save_for_backward(
+        {weight.packed, scales.absmax, scales.nested_absmax, scales.nested_map, scales.offset, linear.routes});
     auto& saved = context->saved_data;
     saved["transposed"] = linear.transposed;
-    saved["rows"] = weight.shape[0];
-    saved["columns"] = weight.shape[1];
+    saved["shape"] = weight.shape;
     saved["blocksize"] = weight.blocksize;
     saved["quant_type"] = std::string(weight.quant_type);
     saved["compute_dtype"] = linear.compute_dtype;
@@ -34,16 +34,15 @@ struct Linear4bit : torch::autograd::Function<Linear4bit> {
     variable_list results(4);
     if (context->needs_input_grad(0)) {
       const variable_list stored = context->get_saved_variables();
-      const c10::SymInt shape[] = {saved["rows"].toSymInt(), saved["columns"].toSymInt()};
+      const std::vector<c10::SymInt> shape = saved["shape"].toSymIntVector();
       const WeightTensors weight{stored[0],
                                  {stored[1], stored[2], stored[3], stored[4]},
                                  shape,
                                  saved["blocksize"].toInt(),
                                  saved["quant_type"].toStringView()};
-      results[0] =
-          LinearCall{
-              !saved["transposed"].toBool(), grad, weight, {}, saved["compute_dtype"].toOptional<at::ScalarType>()}
-              .dispatch();
+      const auto compute_dtype = saved["compute_dtype"].toOptional<at::ScalarType>();
+      // Where routes share an input row, the engine adds up their gradients.
+      results[0] = LinearCall{!saved["transposed"].toBool(), grad, weight, {}, compute_dtype, stored[5]}.dispatch();
     }
     if (saved["has_bias"].toBool() && context->needs_input_grad(1)) {
       results[1] = bias_gradient(grad);
@@ -60,15 +59,15 @@ at::Tensor linear_with_autograd(LinearCall& linear) {
     output = record<Linear4bit>(linear.input, if_defined(linear.bias), linear, Computed{output});
   }
   if (through_input.defined()) {
-    through_input = LinearCall{linear.transposed, through_input, linear.weight, {}, linear.compute_dtype}.dispatch();
+    through_input =
+        LinearCall{linear.transposed, through_input, linear.weight, {}, linear.compute_dtype, linear.routes}.dispatch();
   }
   set_tangent(output, {through_input, through_bias});
   return output;
 }
 
 TORCH_LIBRARY_IMPL(bnb, Autograd, library) {
-  library.impl("linear_4bit", TORCH_FN((linear_kernel<linear_with_autograd, false>)));
-  library.impl("linear_4bit_transposed", TORCH_FN((linear_kernel<linear_with_autograd, true>)));
+  for_each_linear<linear_with_autograd>([&](const char* name, auto function) { library.impl(name, function); });
 }
 
 }  // namespace

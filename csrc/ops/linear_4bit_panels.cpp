@@ -6,6 +6,8 @@
 
 namespace bnb::ops {
 
+namespace {
+
 // A panel covers some outputs and the whole reduction, so no partial sum is ever rounded.
 void multiply_by_panels(Call& call, const Product4& product, const Route& route, const at::Tensor& input,
                         const at::Tensor& bias, const at::Tensor& output) {
@@ -25,14 +27,15 @@ void multiply_by_panels(Call& call, const Product4& product, const Route& route,
   for (int64_t first = 0; first < outputs; first += width) {
     const int64_t count = lesser(width, outputs - first);
     const bool by_columns = product.transposed && count < outputs;
-    call->dequantize_4bit(call, {.weight = product.weight,
-                                 .first = product.transposed ? first : first * depth,
-                                 .rows = by_columns ? depth : 1,
-                                 .columns = by_columns ? count : count * depth,
-                                 .pitch = by_columns ? product.k : 0,
-                                 .picks = {},
-                                 .output = output_buffer(panel),
-                                 .dtype = route.panel_dtype});
+    call->dequantize_4bit(call,
+                          {.weight = product.weight,
+                           .first = product.skipped_rows * product.k + (product.transposed ? first : first * depth),
+                           .rows = by_columns ? depth : 1,
+                           .columns = by_columns ? count : count * depth,
+                           .pitch = by_columns ? product.k : 0,
+                           .picks = {},
+                           .output = output_buffer(panel),
+                           .dtype = route.panel_dtype});
     const at::Tensor factor = product.transposed ? panel.as_strided({depth, count}, {count, 1})
                                                  : panel.as_strided({depth, count}, {1, depth});
     at::Tensor target = sums.narrow(1, first, count);
@@ -43,6 +46,15 @@ void multiply_by_panels(Call& call, const Product4& product, const Route& route,
     }
   }
   if (!sums.is_same(output)) output.copy_(sums);
+}
+
+}  // namespace
+
+void multiply(Call& call, const Product4& product, const at::Tensor& input, const at::Tensor& bias,
+              const at::Tensor& output) {
+  const Route route = call->route_4bit(call, product);
+  if (route.fused) return call->product_4bit(call, product);
+  multiply_by_panels(call, product, route, input.view({product.m, -1}), bias, output.view({product.m, -1}));
 }
 
 }  // namespace bnb::ops

@@ -1,0 +1,92 @@
+// The Hopper product over a stack of experts. Its input is gathered into whole tiles, and its results are scattered.
+#include "cuda/grouped_4bit.h"
+#include "cuda/product_4bit_wgmma.cuh"
+
+namespace bnb::cuda {
+namespace {
+
+constexpr int kFeatures = 128;
+
+// Blocks take tiles in turn, so that those of one expert run together and share its weights in L2.
+struct RoutedSchedule {
+  static constexpr bool kKnownEarly = false;
+
+  Routes routes;
+  int features;  // of an expert
+  int steps;
+
+  struct Place {
+    int row_tile;
+    int first_feature;
+    int expert;
+  };
+  struct Segment {
+    Place tile;
+    int first_step;
+    int end_step;
+  };
+
+  __device__ int first_feature(const Place& tile) const { return tile.expert * features + tile.first_feature; }
+  __device__ int first_row(const Place& tile) const { return tile.row_tile * routes.tile_rows; }
+
+  template <class Body>
+  __device__ __forceinline__ void for_each_segment(const Body& body) const {
+    const int across = (features + kFeatures - 1) / kFeatures;
+    const int tiles = *routes.count * across;
+    const auto expert_at = [&](int tile) { return tile < tiles ? routes.experts[tile / across] : 0; };
+    int next_expert = expert_at(blockIdx.x);
+    for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+      const Segment segment{{tile / across, tile % across * kFeatures, next_expert}, 0, steps};
+      next_expert = expert_at(tile + gridDim.x);
+      body(segment);
+    }
+  }
+};
+
+template <class T, class Tile>
+__device__ __forceinline__ void store_sums(const Sums<Tile>& sums, const Operands<T>& operands,
+                                           const RoutedSchedule& schedule, const RoutedSchedule::Segment& segment) {
+  const int feature = segment.tile.first_feature + feature_in_tile<Tile>();
+  if (feature >= schedule.features) return;
+  const auto* slots = reinterpret_cast<const int2*>(schedule.routes.slots + schedule.first_row(segment.tile));
+  const auto store = [&](int route, float low, float high) {
+    if (route >= 0) store_floats<2>(operands.output + int64_t{route} * schedule.features + feature, {low, high});
+  };
+  // No load can pass a store, so they go out in batches.
+  constexpr int kBatch = Tile::kRows > 32 ? 8 : 4;
+#pragma unroll
+  for (int first = 0; first < Tile::kRows / 8; first += kBatch) {
+    int2 routes[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) routes[i] = slots[4 * (first + i) + threadIdx.x % 4];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int sum = 4 * (first + i);
+      store(routes[i].x, sums[sum], sums[sum + 2]);
+      store(routes[i].y, sums[sum + 1], sums[sum + 3]);
+    }
+  }
+}
+
+template <int kShape = 0>
+void launch_shape(Context& context, const Product4& product, const RoutedSchedule& schedule, int blocks) {
+  if constexpr (kShape < std::extent_v<decltype(kGroupedWgmmaRows)>) {
+    using Tile = WgmmaTile<kGroupedWgmmaRows[kShape], kFeatures>;
+    if (schedule.routes.tile_rows != Tile::kRows) return launch_shape<kShape + 1>(context, product, schedule, blocks);
+    with_format(product, [&]<class F>(F) {
+      launch_wgmma<F, Tile>(context, Operands<typename F::Element>(product), schedule, blocks);
+    });
+  }
+}
+
+}  // namespace
+
+void grouped_4bit_wgmma(Context& context, const Gpu& gpu, const Grouped4& args, int tile_rows) {
+  const Routes routes = sort_routes(context, gpu, args, tile_rows);
+  Product4 product = stacked(args);
+  product.input = gather_rows(context, gpu, args, routes);
+  product.m = int64_t{routes.most_tiles} * tile_rows;
+  launch_shape(context, product, {routes, int(args.product.n), int(ceil_div(product.k, kStep))}, gpu.multiprocessors);
+}
+
+}  // namespace bnb::cuda
