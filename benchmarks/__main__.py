@@ -4,11 +4,12 @@ import argparse
 import json
 import logging
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks import codecs, int4_peers, layers_4bit, layers_int8, model, optimizers
+from benchmarks import codecs, experts, hugging_face, int4_peers, layers_4bit, layers_int8, model, optimizers, quality
 from bnb_ops._native import kernels
 
 # Each suite, with its row counts on a GPU and on a CPU.
@@ -18,6 +19,10 @@ SUITES = {
     "4bit-host": (layers_4bit.host_cost, [1, 16, 128], [1]),
     "int8": (layers_int8.forward, [1, 16, 128, 512, 4096], [1, 16, 128]),
     "model": (model.generation, [1, 16], [1]),
+    "hugging-face": (hugging_face.whole_jobs, [512, 4096], [128]),
+    "experts": (experts.forward, [1, 8, 32, 128, 512, 4096], [1, 8, 128]),
+    "experts-training": (partial(experts.forward, backward=True), [512, 4096], [128]),
+    "quality": (quality.quality, [32], [32]),
     "adamw": (optimizers.adamw, [], []),
     "optimizers": (optimizers.every_rule, [], []),
     "codecs": (codecs.codecs, [], []),
@@ -40,6 +45,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--blocksize", type=int, default=64)
     parser.add_argument("--plain", action="store_true", help="scales that are not nested")
     parser.add_argument("--outliers", type=int, default=8, help="outlier columns, for int8")
+    parser.add_argument("--experts", type=int, default=128, help="their --shapes are width by hidden size")
+    parser.add_argument("--top", type=int, default=8, help="experts to a token")
+    parser.add_argument("--models", nargs="+", help="Hugging Face names, for quality")
     parser.add_argument("--eager", action="store_true", help="wall time, without a CUDA graph")
     parser.add_argument("--peers", nargs="+", default=[], choices=int4_peers.PEERS)
     parser.add_argument("--level", help="cap the kernels, as in avx2 or sm80")
@@ -55,7 +63,7 @@ def main(argv: list[str] | None = None) -> None:
     warnings.filterwarnings("ignore", module="bitsandbytes")
     suite, gpu_rows, cpu_rows = SUITES[args.suite]
     args.rows = args.rows or (gpu_rows if args.device == "cuda" else cpu_rows)
-    args.shapes = args.shapes or SHAPES[args.device]
+    args.shapes = args.shapes or ([(768, 2048)] if args.suite.startswith("experts") else SHAPES[args.device])
     backend = kernels[args.device]
     backend.cap(args.level or backend.levels[-1])
     if args.threads:

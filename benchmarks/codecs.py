@@ -35,4 +35,8 @@ def codecs(args: argparse.Namespace) -> Table:
             for verb, times in (("quantize", encode), ("dequantize", decode)):
                 row = {"N×K": f"{n}×{k}", "function": f"{verb}_{name}", "scales": scales}
                 table.add(row | versus(times | {"floor": least}, "bitsandbytes", "floor"))
+        search = partial(bnb_ops.functional.quantize_4bit, **four_bit, compress_statistics=True, scale_search=True)
+        times = {"bnb_ops": timing.eager([partial(search, weight) for weight in weights], args.device)}
+        row = {"N×K": f"{n}×{k}", "function": "quantize_4bit", "scales": "nested, searched"}
+        table.add(row | versus(times | {"bitsandbytes": None, "floor": None}, "bitsandbytes", "floor"))
     return table

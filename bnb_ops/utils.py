@@ -44,6 +44,15 @@ def replace_linear(
     return model
 
 
+def unwrap_weights(model: torch.nn.Module) -> torch.nn.Module:
+    """Makes quantized weights plain Parameters, in place, as AOTInductor needs. Their layers keep the scales."""
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if hasattr(weight, "holds_codes") and weight.holds_codes():
+                setattr(module, name, torch.nn.Parameter(weight.data, requires_grad=False))
+    return model
+
+
 def find_outlier_dims(
     weight: torch.Tensor, reduction_dim: int = 0, zscore: float = 4.0, topk: int | None = None, rdm: bool = False
 ) -> torch.Tensor:

@@ -18,9 +18,17 @@ ALIAS = "bitsandbytes"
 # The release whose API and formats we match. Libraries compare it with their minimums.
 API_VERSION = "0.50.2"
 
+options = {"dense_experts": False, "scale_search": False}
 
-def enable() -> None:
-    """From now on this process gets bnb_ops wherever it asks for bitsandbytes, installed or not."""
+
+def enable(*, dense_experts: bool | None = None, scale_search: bool | None = None) -> None:
+    """From now on this process gets bnb_ops wherever it asks for bitsandbytes, installed or not.
+
+    The options hold for the models that transformers quantizes from then on, and both start off. `dense_experts`
+    leaves fused experts unquantized, as bitsandbytes does. `scale_search` is `quantize_4bit`'s.
+    """
+    asked = {"dense_experts": dense_experts, "scale_search": scale_search}
+    options.update({name: value for name, value in asked.items() if value is not None})
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _Finder())

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from bnb_ops_switch import peft_experts
+
 _CACHED_CHECKS = {
     "transformers.utils.import_utils": ["is_bitsandbytes_available"],
     "peft.import_utils": ["is_bnb_available", "is_bnb_4bit_available"],
@@ -42,16 +44,51 @@ def _install_quantizers(auto: ModuleType) -> None:
 
 
 # Each runs on its module as soon as that is imported.
-ADAPTERS: dict[str, Callable[[ModuleType], None]] = {"transformers.quantizers.auto": _install_quantizers}
+ADAPTERS: dict[str, Callable[[ModuleType], None]] = {
+    "transformers.quantizers.auto": _install_quantizers,
+    "peft.tuners.lora.layer": peft_experts.adapt,
+}
 
 
-def forget_deserializers(model: Any) -> None:
-    """Saving reverses each conversion that loading made, and ours has no reverse: the layers save themselves."""
+def mark_initialized(*modules_and_weights: Any) -> None:
+    """Or transformers would draw random values for them."""
+    for loaded in modules_and_weights:
+        loaded._is_hf_initialized = True
+
+
+def replace_deserializers(conversions: list[Any], ours: Any) -> None:
     from transformers.integrations.bitsandbytes import Bnb4bitDeserialize, Bnb8bitDeserialize
 
-    def deserializes(conversion: Any) -> bool:
-        operations = getattr(conversion, "operations", ())
-        return any(isinstance(step, Bnb4bitDeserialize | Bnb8bitDeserialize) for step in operations)
+    for conversion in conversions:
+        if isinstance(getattr(conversion, "operations", [None])[0], Bnb4bitDeserialize | Bnb8bitDeserialize):
+            conversion.operations = [ours]
+
+
+def forget_conversions(model: Any, deserializer: type, stacks: tuple[str, ...]) -> None:
+    """Saving reverses each conversion that loading made. Layers save themselves, and packed stacks cannot be split."""
+
+    def reversible(conversion: Any) -> bool:
+        return not hasattr(conversion, "operations") or not (
+            isinstance(conversion.operations[0], deserializer) or conversion.target_patterns[0].endswith(stacks)
+        )
 
     if conversions := getattr(model, "_weight_conversions", None):
-        model._weight_conversions = [conversion for conversion in conversions if not deserializes(conversion)]
+        model._weight_conversions = list(filter(reversible, conversions))
+
+
+def expert_stacks(module: Any) -> tuple[str, ...]:
+    """The names of the two stacks of a module that `use_experts_implementation` decorates; otherwise none."""
+    if not all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate")):
+        return ()
+    names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+    return names if all(getattr(getattr(module, name, None), "ndim", 0) == 3 for name in names) else ()
+
+
+def activate_experts(experts: Any, widened: Any) -> Any:
+    return experts._apply_gate(widened) if experts.has_gate else experts.act_fn(widened)
+
+
+def norm_experts(experts: Any, results: Any, routes: Any) -> Any:
+    if not getattr(experts, "has_post_expert_norm", False):
+        return results
+    return experts._apply_post_expert_norm(results.flatten(0, 1), routes.flatten()).view(results.shape)

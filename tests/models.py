@@ -1,7 +1,20 @@
 """Models and measures for the scripts that the Hugging Face tests run."""
 
+import json
+from pathlib import Path
+
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, LlamaConfig
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+)
 
 from support import DATA
 
@@ -18,6 +31,42 @@ TINY = {
 def save_llama(folder, **sizes):
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(LlamaConfig(**TINY | sizes), dtype=torch.bfloat16).save_pretrained(folder)
+
+
+MIXTURES = {
+    "mixtral": {"num_local_experts": 8},
+    "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 192},
+    "gpt_oss": {"num_local_experts": 8, "head_dim": 32},
+    "deepseek_v3": {"n_routed_experts": 8, "moe_intermediate_size": 192, "first_k_dense_replace": 0, "n_group": 1}
+    | {"topk_group": 1, "q_lora_rank": 64, "kv_lora_rank": 32, "v_head_dim": 32}
+    | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16},
+}
+
+
+def save_mixture(kind, folder, **sizes):
+    torch.manual_seed(0)
+    sizes = TINY | {"vocab_size": 64, "num_key_value_heads": 4, "num_experts_per_tok": 2} | MIXTURES[kind] | sizes
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes), dtype=torch.bfloat16)
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.data.normal_(std=0.02)
+    model.save_pretrained(folder)
+
+
+def save_tokenizer(folder):
+    words = ["<end>", *sorted(set((DATA / "gettysburg.txt").read_text().lower().split()))]
+    tokenizer = Tokenizer(WordLevel({word: index for index, word in enumerate(words)}, "<end>"))
+    tokenizer.pre_tokenizer = WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", pad_token="<end>").save_pretrained(folder)
+
+
+def change_config(folder, **entries):
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | entries))
+
+
+def stored_bytes(model):
+    return sum(tensor.nbytes for tensor in model.state_dict().values())
 
 
 def nf4(**settings):
@@ -42,8 +91,8 @@ def logits(model, tokens=12):
 
 def libraries_of(model):
     """The packages that the model's quantized layers come from."""
-    layers = [module for module in model.modules() if type(module).__name__ in ("Linear4bit", "Linear8bitLt")]
-    return {type(layer).__module__.partition(".")[0] for layer in layers}
+    layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+    return {type(layer).__module__.partition(".")[0] for layer in layers} - {"torch"}
 
 
 def real_model():

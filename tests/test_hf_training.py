@@ -2,7 +2,7 @@
 
 import pytest
 
-from models import save_llama
+from models import save_llama, save_mixture
 from support import under
 
 configs = pytest.mark.parametrize("config", ["nf4", "int8"])
@@ -61,6 +61,13 @@ def test_trainer_builds_each_optimizer_and_resumes(device, tmp_path):
             assert optimizer.state[model.get_input_embeddings().weight]["state1"].dtype == torch.float32
             resumed, _ = train(name, f"{folder}/{name}/checkpoint-2")
             assert same_bits(resumed.lm_head.weight, model.lm_head.weight), name
+
+        others = {"adamw_bnb_8bit": torch.uint8, "ademamix": torch.float32, "rmsprop_bnb": torch.float32}
+        wide = ("paged_adamw", "lion", "paged_lion", "paged_ademamix", "rmsprop_bnb")
+        for name, dtype in (others | {f"{family}_32bit": torch.float32 for family in wide}).items():
+            model, optimizer = train(name)
+            assert isinstance(optimizer, bnb_ops.optim.optimizer.Optimizer8bit)
+            assert optimizer.state[model.lm_head.weight]["state1"].dtype == dtype, name
     """
     under("bnb_ops", script, tmp_path, device)
 
@@ -74,26 +81,54 @@ def test_offloading_and_compiling_a_whole_model(device, tmp_path, config):
         model = load(folder, device, globals()[config]())
         expected = logits(model)
         assert same_bits(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), expected)
-        if device == "cuda" or config == "nf4":  # accelerate sends int8 weights through a GPU
-            accelerate.cpu_offload(model, torch.device(device))
-            tokens = torch.arange(3, 15, device=device)[None]
-            assert all(same_bits(model(tokens).logits, expected) for _ in range(2))
+        accelerate.cpu_offload(model, device)
+        tokens = torch.arange(3, 15, device=device)[None]
+        assert all(same_bits(model(tokens).logits, expected) for _ in range(2))
     """
     under("bnb_ops", script, tmp_path, device, config)
 
 
-def test_a_4bit_checkpoint_spills_to_disk(tmp_path):
-    save_llama(tmp_path / "dense")
+@configs
+def test_a_model_spills_to_disk_whether_it_is_saved_quantized_or_dense(device, tmp_path, config):
+    save_llama(tmp_path / "llama")
+    save_mixture("mixtral", tmp_path / "mixtral")
     script = """
-        import pytest
-        folder = sys.argv[1]
-        spill = {"max_memory": {"cpu": 330_000}, "offload_folder": f"{folder}/offload"}
-        model = load(f"{folder}/dense", "cpu", nf4(llm_int8_enable_fp32_cpu_offload=True))
-        model.save_pretrained(f"{folder}/nf4")
-        spilled = load(f"{folder}/nf4", "auto", **spill)
-        assert "disk" in spilled.hf_device_map.values() and libraries_of(spilled) == {"bnb_ops"}
-        assert all(same_bits(spilled(torch.arange(3, 15)[None]).logits, logits(model)) for _ in range(2))
-        with pytest.raises(ValueError, match="quantized and offloaded to disk in one load"):
-            load(f"{folder}/dense", "auto", nf4(llm_int8_enable_fp32_cpu_offload=True), **spill)
+        folder, device, config = sys.argv[1:]
+        settings = globals()[config](llm_int8_enable_fp32_cpu_offload=True)
+        spill = {"max_memory": {0 if device == "cuda" else "cpu": 480_000}, "offload_folder": f"{folder}/offload"}
+        for name in ("llama", "mixtral"):
+            model = load(f"{folder}/{name}", device, globals()[config]())
+            model.save_pretrained(f"{folder}/saved")
+            change_config(f"{folder}/saved", quantization_config=settings.to_dict())
+            for source, given in (("saved", None), (name, settings)):
+                spilled = load(f"{folder}/{source}", "auto", given, **spill)
+                assert any(p.is_meta and not p.is_floating_point() for p in spilled.parameters()), spilled.hf_device_map
+                tokens = torch.arange(3, 15, device=device)[None]
+                assert all(same_bits(spilled(tokens).logits, logits(model)) for _ in range(2))
     """
-    under("bnb_ops", script, tmp_path)
+    under("bnb_ops", script, tmp_path, device, config)
+
+
+@configs
+def test_a_whole_model_trains_under_inductor_with_one_graph_for_every_length(device, tmp_path, config):
+    save_llama(tmp_path, num_hidden_layers=1)
+    script = """
+        import peft
+        folder, device, config = sys.argv[1:]
+        adapters = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(load(folder, device, globals()[config](), torch.float32), adapters).train()
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        compiled = torch.compile(model, fullgraph=True, dynamic=True, mode="reduce-overhead")
+
+        def gradient(model, tokens):
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+            return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, trained)])
+
+        for length in (9, 9, 9, 40):
+            tokens = torch.randint(512, (2, length), device=device)
+            assert error(gradient(compiled, tokens), gradient(model, tokens)) < (1e-3 if config == "nf4" else 0.03)
+        counts = torch._dynamo.utils.counters
+        assert counts["stats"]["unique_graphs"] == 1, counts
+        assert device == "cpu" or not counts["inductor"]["cudagraph_skips"], counts
+    """
+    under("bnb_ops", script, tmp_path, device, config)

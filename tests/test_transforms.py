@@ -59,12 +59,31 @@ def test_an_int8_layers_trained_weight_has_a_tangent(device):
     assert error(result, x @ tangent.t()) < 1e-5
 
 
-def test_an_exported_layer_takes_any_rows_after_saving(layers, device, tmp_path):
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_layer_takes_any_rows_after_saving(layers, device, tmp_path, strict):
     layer = layers[0]
     shapes = [{0: torch.export.Dim("rows")}]
-    # Without `strict`, export swaps the weight for a plain tensor, which has no SCB.
-    strict = isinstance(layer, bnb_ops.nn.Linear8bitLt)
     program = torch.export.export(layer, (torch.randn(3, 128, device=device),), dynamic_shapes=shapes, strict=strict)
     torch.export.save(program, tmp_path / "layer.pt2")
     x = torch.randn(40, 128, device=device)
     assert same_bits(torch.export.load(tmp_path / "layer.pt2").module()(x), layer(x))
+
+
+def test_an_aotinductor_package_runs(layers, device, tmp_path):
+    model = bnb_ops.utils.unwrap_weights(torch.nn.Sequential(layers[0], torch.nn.ReLU()))
+    x = torch.randn(5, 128, device=device)
+    program = torch.export.export(model, (x[:3],), dynamic_shapes=[{0: torch.export.Dim("rows", min=2)}])
+    package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    assert same_bits(torch._inductor.aoti_load_package(package)(x), model(x))
+
+
+def test_cuda_graphs_need_not_copy_the_scales(layers, device):
+    def backend(graph, _):
+        inputs = graph.graph.find_nodes(op="placeholder")
+        copied.extend(node for node in inputs if not node.meta["tensor_dict"].get("_dynamo_static_input_type"))
+        return graph
+
+    copied = []
+    torch.compiler.reset()
+    torch.compile(layers[0].to(device), backend=backend, dynamic=False)(torch.randn(3, 128, device=device))
+    assert len(copied) == 1

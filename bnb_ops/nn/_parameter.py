@@ -13,22 +13,36 @@ Self = TypeVar("Self", bound="QuantizedParameter")
 class QuantizedParameter(torch.nn.Parameter):
     """Hugging Face's libraries rebuild one as `cls(data, **old.__dict__)`, so its attributes are its arguments."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("quant_state", "SCB"):
+            _mark_static(value)
+
     def holds_codes(self) -> bool:
         raise NotImplementedError
 
     def _quantize(self, device: torch.device) -> None:
         raise NotImplementedError
 
-    def _statistics_on(self, device: torch.device) -> dict[str, Any]:
-        """The attributes that change with the device."""
-        raise NotImplementedError
+    @staticmethod
+    def statistics_on(attributes: dict[str, Any], device: torch.device) -> dict[str, Any]:
+        """Those of a parameter's attributes that change with the device."""
+        state, absmax = attributes.get("quant_state"), attributes.get("SCB")
+        if state is not None:
+            return {"quant_state": state.moved(device)}
+        return {} if absmax is None or absmax.is_meta else {"SCB": absmax.to(device)}
+
+    def like(self: Self, dense: Tensor) -> Self:
+        """A parameter with the same settings, which is yet to be quantized."""
+        fresh: dict[str, Any] = {"bnb_quantized": False, "quant_state": None, "module": None, "SCB": None}
+        return type(self)(dense, False, **self.__dict__ | fresh)
 
     def _portable_attributes(self) -> dict[str, Any]:
         return self.__dict__
 
     def with_data(self: Self, data: Tensor) -> Self:
         # Statistics stay off `meta`: an offloaded layer gets its bytes back later, but nothing else.
-        moved = {} if data.is_meta else self._statistics_on(data.device)
+        moved = {} if data.is_meta else self.statistics_on(self.__dict__, data.device)
         return _rebuild(type(self), data, self.requires_grad, self.__dict__ | moved)
 
     def to(self: Self, *args: Any, **kwargs: Any) -> Self:
@@ -79,7 +93,19 @@ class QuantizedParameter(torch.nn.Parameter):
         return _rebuild, (type(self), self.data, self.requires_grad, self._portable_attributes())
 
 
+def _mark_static(statistics: Any) -> None:
+    """torch.compile's CUDA graphs copy every input before each replay, but for parameters and these."""
+    if isinstance(statistics, Tensor):
+        # What `mark_static_address` does, without the second that importing Dynamo takes.
+        vars(statistics)["_dynamo_static_input_type"] = "unguarded"
+    elif statistics is not None:
+        for part in vars(statistics).values():
+            if isinstance(part, Tensor | type(statistics)):
+                _mark_static(part)
+
+
 def _rebuild(cls: type[Self], data: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> Self:
     parameter = Tensor._make_subclass(cls, data, requires_grad)
     parameter.__dict__.update(attributes)
+    _mark_static(attributes.get("quant_state", attributes.get("SCB")))
     return parameter

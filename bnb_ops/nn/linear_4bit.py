@@ -36,7 +36,7 @@ class Linear4bit(Layer4bit, torch.nn.Linear):
             quant_storage=quant_storage,
         )
 
-    def _dense_shape(self) -> tuple[int, int]:
+    def _dense_shape(self, name: str) -> tuple[int, int]:
         return self.out_features, self.in_features
 
     def forward(self, x: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ class Linear8bitLt(LayerInt8, torch.nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        return linear_int8(x, weight, getattr(weight, "SCB", None), self.threshold, self.bias)
+        return linear_int8(x, weight, self._absmax_for(weight), self.threshold, self.bias)
 
 
 class _LayerState(MatmulLtState):

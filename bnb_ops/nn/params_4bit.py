@@ -24,6 +24,7 @@ class Params4bit(QuantizedParameter):
     quant_storage: torch.dtype
     module: Any
     bnb_quantized: bool
+    scale_search: bool = False
 
     def __new__(
         cls,
@@ -36,6 +37,7 @@ class Params4bit(QuantizedParameter):
         quant_storage: torch.dtype = torch.uint8,
         module: torch.nn.Module | None = None,
         bnb_quantized: bool = False,
+        scale_search: bool = False,
         **kwargs: Any,  # whatever other libraries left in an old parameter's __dict__
     ) -> "Params4bit":
         self = Tensor._make_subclass(cls, torch.empty(0) if data is None else data, requires_grad)
@@ -43,7 +45,8 @@ class Params4bit(QuantizedParameter):
         self.blocksize = DEFAULT_BLOCKSIZE if blocksize is None else blocksize
         self.compress_statistics = compress_statistics
         self.quant_type = quant_type
-        self.quant_storage = quant_storage
+        self.quant_storage = self.dtype if bnb_quantized else quant_storage
+        self.scale_search = scale_search
         self.bnb_quantized = bnb_quantized
         self.belong_to(module)
         return self
@@ -88,6 +91,7 @@ class Params4bit(QuantizedParameter):
             compress_statistics=self.compress_statistics,
             quant_type=self.quant_type,
             quant_storage=self.quant_storage,
+            scale_search=self.scale_search,
         )
         self.requires_grad_(False).data = packed
         self.bnb_quantized = True
@@ -97,9 +101,6 @@ class Params4bit(QuantizedParameter):
         if self.module is not None:
             with suppress(ReferenceError):
                 self.module.quant_state, self.module.quant_storage = self.quant_state, self.dtype
-
-    def _statistics_on(self, device: torch.device) -> dict[str, Any]:
-        return {"quant_state": self.quant_state and self.quant_state.moved(device)}
 
     def _portable_attributes(self) -> dict[str, Any]:
         return self.__dict__ | {"module": None}

@@ -52,7 +52,8 @@ class Int8Params(QuantizedParameter):
     def _quantize(self, device: torch.device) -> None:
         self.CB, self.SCB, _ = torch.ops.bnb.quantize_int8.default(self.data.to(device))
 
-    def _statistics_on(self, device: torch.device) -> dict[str, Any]:
-        if self.SCB is None or self.SCB.is_meta:
-            return {}
-        return {"SCB": self.SCB.to(device)}
+    def to(self, *args: Any, **kwargs: Any) -> "Int8Params":
+        # accelerate sends a weight that is bound for the CPU through GPU 0, to quantize it.
+        if args == (0,) and self.is_cpu and not torch.accelerator.is_available():
+            args = ("cpu",)
+        return super().to(*args, **kwargs)

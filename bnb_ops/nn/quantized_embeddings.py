@@ -24,11 +24,11 @@ class Embedding8bit(LayerInt8, torch.nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        if weight.is_floating_point():
+        if weight.is_floating_point() or (absmax := self._absmax_for(weight)) is None:
             raise self._not_quantized()
         picks = input.flatten()
         rows = torch.ops.bnb.dequantize_int8.default(
-            weight.index_select(0, picks), weight.SCB.index_select(0, picks), self.dtype
+            weight.index_select(0, picks), absmax.index_select(0, picks), self.dtype
         )
         return rows.view(*input.shape, self.embedding_dim)
 
@@ -51,7 +51,7 @@ class Embedding4bit(Layer4bit, torch.nn.Embedding):
             self.weight.data, compress_statistics=False, quant_type=quant_type, quant_storage=quant_storage
         )
 
-    def _dense_shape(self) -> tuple[int, int]:
+    def _dense_shape(self, name: str) -> tuple[int, int]:
         return self.num_embeddings, self.embedding_dim
 
     def forward(self, input: Tensor) -> Tensor:
