@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 
 # Hugging Face's libraries read these two.
 features = {"multi_backend"}
-supported_torch_devices = {"cpu", "cuda"}
+supported_torch_devices = {"cpu", "cuda", "mps"}
 
 __all__ = [
     "MatmulLtState",

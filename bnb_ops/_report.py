@@ -5,8 +5,7 @@ from pathlib import Path
 import torch
 
 import bnb_ops
-from bnb_ops import _operator_library, _runtime
-from bnb_ops._native import kernels
+from bnb_ops._native import kernels, operators
 from bnb_ops.functional import dequantize_4bit, quantize_4bit
 
 
@@ -31,10 +30,11 @@ def _check(device: torch.device) -> None:
 def report() -> bool:
     """Whether every device passed."""
     print(f"bnb_ops {bnb_ops.__version__}, {Path(__file__).parent}")
-    print(f"torch {torch.__version__}, operators in {_operator_library.locate()}")
-    print(f"CUDA kernels built for: {_runtime.cuda_architectures or 'none'}")
+    print(f"torch {torch.__version__}, operators in {operators}")
+    print(f"CUDA kernels built for: {kernels['cuda'].architectures if 'cuda' in kernels else 'none for this torch'}")
     passed = True
-    for device in [torch.device("cpu"), *(torch.device("cuda", i) for i in range(torch.cuda.device_count()))]:
+    gpus = [*(f"cuda:{i}" for i in range(torch.cuda.device_count())), *["mps"] * torch.mps.is_available()]
+    for device in map(torch.device, ["cpu", *gpus]):
         name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
         try:
             with torch.cuda.device(device if device.type == "cuda" else -1):

@@ -2,6 +2,7 @@
 #   BNB_KERNELS   cpu, cuda or "cpu;cuda"      kernel libraries, which need neither torch nor Python
 #   BNB_TORCH_ROOT and BNB_TORCH_VERSION       the operator library for that torch folder and minor version
 #   pybind11_DIR                               the module that reports on the build
+#   BNB_CHECK                                  check_kernels, which tests a CPU library without Python
 cmake_minimum_required(VERSION 3.25)
 project(bnb_ops LANGUAGES CXX)
 
@@ -22,7 +23,12 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 include_directories(${PROJECT_SOURCE_DIR})
-if(NOT MSVC)
+if(MSVC)
+  # The traditional preprocessor cannot forward __VA_ARGS__, and the kernels' templates outgrow a plain object file.
+  set(conforming /Zc:preprocessor /Zc:__cplusplus /permissive- /bigobj /utf-8)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${conforming}>" "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=/Zc:preprocessor>")
+  add_compile_definitions(NOMINMAX)
+else()
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${BNB_WERROR}>:-Werror>>")
 endif()
 
@@ -30,7 +36,6 @@ if("cpu" IN_LIST BNB_KERNELS)
   add_subdirectory(cpu)
 endif()
 
-set(built_architectures "")
 if("cuda" IN_LIST BNB_KERNELS)
   add_subdirectory(cuda)
 endif()
@@ -39,13 +44,17 @@ if(BNB_TORCH_ROOT)
   add_subdirectory(ops)
 endif()
 
+if(BNB_CHECK)
+  add_executable(check_kernels check/main.cpp check/bench.cpp check/problems.cpp)
+  target_link_libraries(check_kernels PRIVATE ${CMAKE_DL_LIBS})
+endif()
+
 if(pybind11_DIR)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_runtime NO_EXTRAS module.cpp)
-  target_compile_definitions(_runtime PRIVATE BNB_CUDA_ARCHITECTURES="${built_architectures}")
   install(TARGETS _runtime LIBRARY DESTINATION .)
   # With these, the package can compile its operators for a torch that it was not built with.
-  install(DIRECTORY format ops DESTINATION lib/source)
+  install(DIRECTORY check cpu format metal ops DESTINATION lib/source)
   install(FILES CMakeLists.txt backend.h DESTINATION lib/source)
 endif()

@@ -203,6 +203,7 @@ struct Backend {
   int version;
   // The hardware levels that kernels exist for, lowest first, separated by spaces.
   const char* levels;
+  const char* architectures;  // of the GPUs that it was compiled for; otherwise empty
   // Keeps every later call at or below a level, given by its position in `levels`.
   void (*cap)(int level);
   int (*level)(int device);

@@ -26,6 +26,7 @@ class Kernels {
   }
 
   uintptr_t address() const { return reinterpret_cast<uintptr_t>(backend_); }
+  const char* architectures() const { return backend_->architectures; }
   const std::vector<std::string>& levels() const { return levels_; }
   const std::string& level(int device) const { return levels_.at(backend_->level(device)); }
 
@@ -46,13 +47,13 @@ std::vector<float> values_of(const bnb::Codebook4& book) { return {std::begin(bo
 }  // namespace
 
 PYBIND11_MODULE(_runtime, module) {
-  module.attr("cuda_architectures") = BNB_CUDA_ARCHITECTURES;
   module.attr("nf4_values") = values_of(bnb::nf4_codebook());
   module.attr("fp4_values") = values_of(bnb::fp4_codebook());
   module.attr("nested_blocksize_4bit") = 1 << bnb::kNestedShift4bit;
   py::class_<Kernels>(module, "Kernels")
       .def(py::init<uintptr_t>())
       .def_property_readonly("address", &Kernels::address)
+      .def_property_readonly("architectures", &Kernels::architectures)
       .def_property_readonly("levels", &Kernels::levels)
       .def("level", &Kernels::level, py::arg("device") = 0)
       .def("cap", &Kernels::cap);

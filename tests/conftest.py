@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import metal_stand_in
 from bnb_ops._native import kernels
 
 settings.register_profile(
@@ -22,7 +23,11 @@ def require(device):
 
 def levels():
     cuda = kernels["cuda"].levels if "cuda" in kernels else ["none"]
-    return [f"cpu-{level}" for level in kernels["cpu"].levels] + [f"cuda-{level}" for level in cuda]
+    return (
+        [f"cpu-{level}" for level in kernels["cpu"].levels]
+        + [f"cuda-{level}" for level in cuda]
+        + ["cpu-metal"] * metal_stand_in.BUILDS
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -44,9 +49,13 @@ def cuda():
 
 @pytest.fixture(params=levels())
 def capped(request):
-    """A device, held to each level of kernels that it can run."""
+    """A device, held to each level of kernels that it can run. On Linux the Metal shaders are one of the CPU's."""
     device, level = request.param.split("-")
     require(device)
+    if level == "metal":
+        with metal_stand_in.serving():
+            yield device
+        return
     backend = kernels[device]
     best = backend.level()
     if backend.levels.index(level) > backend.levels.index(best):

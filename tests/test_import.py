@@ -54,26 +54,19 @@ def test_operators_that_cannot_be_compiled_are_named(package, tmp_path):
     assert "could not compile it" in done.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize(
-    ("setup", "message"),
-    [
-        ("torch.version.hip = '7.0'", "built for ROCm"),
-        ("torch.version.cuda = '13.0'; runtime.cuda_architectures = ''", "it was built without CUDA"),
-    ],
-)
-def test_a_cuda_tensor_is_told_why_it_cannot_run(cuda, setup, message):
+@pytest.mark.parametrize(("setup", "message"), [("torch.version.hip = '7.0'", "ROCm"), ("", "built without CUDA")])
+def test_a_cuda_tensor_is_told_why_it_cannot_run(cuda, package, setup, message):
+    for library in package.glob("lib/kernels_cuda*"):
+        library.unlink()
     script = f"""
-        import importlib.util, sys, torch
+        import torch
         x = torch.randn(64, device="cuda")
-        spec = importlib.util.spec_from_file_location("bnb_ops._runtime", {bnb_ops._runtime.__file__!r})
-        runtime = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(runtime)
         {setup}
         import bnb_ops
         bnb_ops.functional.quantize_4bit(x.cpu())
         bnb_ops.functional.quantize_4bit(x)
     """
-    last_line = run_python(script, check=False).stderr.strip().splitlines()[-1]
+    last_line = run_python(script, check=False, PYTHONPATH=str(package.parent)).stderr.strip().splitlines()[-1]
     assert "bnb_ops cannot run on cuda:0" in last_line
     assert message in last_line
 

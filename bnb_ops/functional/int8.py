@@ -85,6 +85,8 @@ def int8_linear_matmul(A: Tensor, B: Tensor, out: Tensor | None = None, dtype: t
         raise ValueError(f"need int8 operands and an int32 result, not {A.dtype}, {B.dtype} and {dtype}")
     if B.dim() != 2 or A.shape[-1:] != B.shape[1:]:
         raise ValueError(f"A of shape {list(A.shape)} cannot be multiplied by B of shape {list(B.shape)}")
+    if A.is_mps:  # which has no int8 product
+        return deliver(A.int() @ B.int().t(), out)
     rows = A.unsqueeze(0).flatten(0, -2)
     (m, k), n = rows.shape, len(B)
 

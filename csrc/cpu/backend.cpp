@@ -11,20 +11,37 @@
 namespace bnb::cpu {
 namespace {
 
-#ifdef BNB_X86
+struct Level {
+  const Kernels* kernels;
+  decltype(Backend::product_int8) product_int8;
+  decltype(Backend::product_4bit) product_4bit_bf16 = nullptr;
+  bool fast_bf16_gemm = false;  // torch's own: without a dot product for it, it is far slower than in fp32
+};
+
+// In the order that detect_level counts them.
+#if defined(BNB_X86)
 constexpr const char* kLevelNames = "scalar avx2 avx512 avx512vnni avx512bf16";
-constexpr const Kernels* kKernels[] = {&scalar_kernels, &avx2_kernels, &avx512_kernels, &avx512_kernels,
-                                       &avx512_kernels};
+constexpr Level kLevels[] = {{&scalar_kernels, product_int8_scalar},
+                             {&avx2_kernels, product_int8_avx2},
+                             {&avx512_kernels, product_int8_avx2},
+                             {&avx512_kernels, product_int8_vnni},
+                             {&avx512_kernels, product_int8_vnni, product_4bit_bf16, true}};
+#elif defined(BNB_ARM)
+constexpr const char* kLevelNames = "scalar neon neondot neonbf16";
+constexpr Level kLevels[] = {{&scalar_kernels, product_int8_scalar},
+                             {&neon_kernels, product_int8_neon},
+                             {&neon_kernels, product_int8_neondot},
+                             {&neon_kernels, product_int8_neondot, product_4bit_bf16}};
 #else
 constexpr const char* kLevelNames = "scalar";
-constexpr const Kernels* kKernels[] = {&scalar_kernels};
+constexpr Level kLevels[] = {{&scalar_kernels, product_int8_scalar}};
 #endif
 
 std::atomic<int> active_level{detect_level()};
 
 template <auto kKernel, class... Arguments>
 void run(Context& context, Arguments... arguments) {
-  (kKernels[active_level]->*kKernel)(context, arguments...);
+  (kLevels[active_level].kernels->*kKernel)(context, arguments...);
 }
 
 // Touching a large new tensor a small page at a time takes several times as long as filling it.
@@ -58,27 +75,18 @@ void dequantize_rows(Context& context, const DequantizeRows& args) {
 }
 
 void product_4bit(Context& context, const Product4& args) {
-#ifdef BNB_X86
-  if (active_level == kAvx512Bf16 && args.dtype == DType::bf16 && scale_covers_64(args))
-    return product_4bit_bf16(context, args);
-#endif
+  const auto in_bf16 = kLevels[active_level].product_4bit_bf16;
+  if (in_bf16 != nullptr && args.dtype == DType::bf16 && scale_covers_64(args)) return in_bf16(context, args);
   run<&Kernels::product_4bit>(context, args);
 }
 
-void product_int8(Context& context, const ProductInt8& args) {
-#ifdef BNB_X86
-  if (active_level >= kAvx512Vnni) return product_int8_vnni(context, args);
-  if (active_level >= kAvx2) return product_int8_avx2(context, args);
-#endif
-  product_int8_scalar(context, args);
-}
+void product_int8(Context& context, const ProductInt8& args) { kLevels[active_level].product_int8(context, args); }
 
 Route route_4bit(Context& context, const Product4& args) {
   const int level = active_level;
-  // Without a dot product for them, torch's 16-bit GEMMs are far slower than its fp32 one.
-  const bool native = args.dtype == DType::bf16 && level == kAvx512Bf16;
+  const bool native = args.dtype == DType::bf16 && kLevels[level].fast_bf16_gemm;
   // One lane's running sum is too long for fp32 accuracy.
-  const int64_t fused_rows = level != kScalar ? kMaxFusedRows : args.dtype != DType::f32 ? 4 : 0;
+  const int64_t fused_rows = level != 0 ? kMaxFusedRows : args.dtype != DType::f32 ? 4 : 0;
   return {
       .fused = !args.transposed && args.k % 32 == 0 && args.m <= fused_rows,
       .panel_dtype = native ? DType::bf16 : DType::f32,
@@ -89,6 +97,7 @@ Route route_4bit(Context& context, const Product4& args) {
 constexpr Backend kBackend{
     .version = kBackendVersion,
     .levels = kLevelNames,
+    .architectures = "",
     .cap = [](int level) { active_level = static_cast<int>(lesser(level, detect_level())); },
     .level = [](int /*device*/) { return active_level.load(); },
     .quantize_4bit = run<&Kernels::quantize_4bit>,

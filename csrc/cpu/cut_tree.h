@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/simd_scalar.h"
-#include "format/nearest.h"
+#include "format/buckets.h"
 
 namespace bnb::cpu {
 namespace {

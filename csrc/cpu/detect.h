@@ -3,8 +3,11 @@
 
 namespace bnb::cpu {
 
-enum Level : int { kScalar, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16 };
-
-Level detect_level();
+// The best level, by its position in the backend's list.
+#if defined(BNB_X86) || defined(BNB_ARM)
+int detect_level();
+#else
+inline int detect_level() { return 0; }
+#endif
 
 }  // namespace bnb::cpu

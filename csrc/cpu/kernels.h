@@ -23,12 +23,15 @@ struct Kernels {
 extern const Kernels scalar_kernels;
 extern const Kernels avx2_kernels;
 extern const Kernels avx512_kernels;
+extern const Kernels neon_kernels;
 
 // Products for one dot instruction each.
 void product_4bit_bf16(Context& context, const Product4& args);  // k and the block size are multiples of 64
 void product_int8_scalar(Context& context, const ProductInt8& args);
 void product_int8_avx2(Context& context, const ProductInt8& args);
 void product_int8_vnni(Context& context, const ProductInt8& args);
+void product_int8_neon(Context& context, const ProductInt8& args);
+void product_int8_neondot(Context& context, const ProductInt8& args);
 
 static inline bool scale_covers_64(const Product4& args) {
   return args.k % 64 == 0 && args.weight.scales.block_shift >= 6;

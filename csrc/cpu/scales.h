@@ -10,7 +10,7 @@ template <class V, class T>
 BNB_INLINE void decode_bytes(const uint8_t* codes, const float* map, float scale, int64_t count, T* to) {
   int64_t i = 0;
   for (; i + V::kLanes <= count; i += V::kLanes) {
-    V::store(to + i, V::mul(V::template lookup<256>(map, V::load_bytes(codes + i)), V::splat(scale)));
+    V::store(to + i, V::mul(V::map_bytes(map, codes + i), V::splat(scale)));
   }
   for (; i < count; ++i) Scalar::store(to + i, map[codes[i]] * scale);
 }
@@ -28,7 +28,7 @@ void decode_scales(const ScaleView& scales, int64_t first, int64_t count, float*
     const auto factor = V::splat(scales.nested_absmax[group]);
     const auto offset = V::splat(*scales.offset);
     for (; block + V::kLanes <= stop; block += V::kLanes) {
-      const auto values = V::template lookup<256>(scales.nested_map, V::load_bytes(codes + block));
+      const auto values = V::map_bytes(scales.nested_map, codes + block);
       V::store(to + (block - first), V::add(V::mul(values, factor), offset));
     }
     for (; block < stop; ++block) to[block - first] = block_scale(scales, block);

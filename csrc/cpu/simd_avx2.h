@@ -66,9 +66,12 @@ struct Avx2 : X86 {
     } else if constexpr (kSize == 16) {
       return pick({load(table), load(table + 8)}, index);
     } else {
-      return _mm256_i32gather_ps(table, index, 4);
+      alignas(32) uint32_t indices[kLanes];
+      store256(indices, index);
+      return entries(table, indices);
     }
   }
+  static BNB_INLINE Floats map_bytes(const float* map, const uint8_t* codes) { return entries(map, codes); }
 
   struct Table {
     Floats low;
@@ -91,6 +94,12 @@ struct Avx2 : X86 {
   }
 
  private:
+  // No gather instruction: microcode has made it slow on many processors, and qemu 7.2 runs it wrongly.
+  template <class Index>
+  static BNB_INLINE Floats entries(const float* table, const Index* at) {
+    return _mm256_setr_ps(table[at[0]], table[at[1]], table[at[2]], table[at[3]], table[at[4]], table[at[5]],
+                          table[at[6]], table[at[7]]);
+  }
   static BNB_INLINE __m128i narrow(Ints value) {
     return _mm_packus_epi32(_mm256_castsi256_si128(value), _mm256_extracti128_si256(value, 1));
   }

@@ -64,6 +64,10 @@ struct Avx512 : X86 {
     }
   }
 
+  static BNB_INLINE Floats map_bytes(const float* map, const uint8_t* codes) {
+    return lookup<256>(map, load_bytes(codes));
+  }
+
   struct Table {
     Floats values;
   };

@@ -32,10 +32,7 @@ struct Scalar {
   }
 
   static BNB_INLINE void store(float* to, Floats value) { *to = value; }
-  static BNB_INLINE void store(BFloat16* to, Floats value) {
-    const uint32_t bits = bits_of(value);
-    to->bits = uint16_t(magnitude_bits(value) > 0x7f800000 ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-  }
+  static BNB_INLINE void store(BFloat16* to, Floats value) { to->bits = bfloat16_bits(value); }
   static BNB_INLINE void store(Half* to, Floats value) {
     const uint32_t bits = magnitude_bits(value);
     uint32_t result = 0;
@@ -67,6 +64,8 @@ struct Scalar {
   static BNB_INLINE Floats lookup(const float* table, Ints index) {
     return table[index];
   }
+
+  static BNB_INLINE Floats map_bytes(const float* map, const uint8_t* codes) { return map[*codes]; }
 
   // Sixteen values times a scale. Picking from it ignores all but the low four bits of an index.
   struct Table {

@@ -34,7 +34,6 @@ if(NOT architectures)
 endif()
 list(REMOVE_DUPLICATES architectures)
 list(JOIN built_architectures " " built_architectures)
-set(built_architectures "${built_architectures}" PARENT_SCOPE)
 
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
@@ -63,9 +62,13 @@ add_library(kernels_cuda MODULE
   optimizer.cu
   paging.cpp
 )
-set_target_properties(kernels_cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+set_target_properties(kernels_cuda PROPERTIES
+  CUDA_ARCHITECTURES "${architectures}"
+  OUTPUT_NAME kernels_cuda${CUDAToolkit_VERSION_MAJOR}
+)
 
-if("90a-real" IN_LIST architectures)
+# MSVC cannot align a tensor map that is passed by value, so there Hopper runs the mma.sync kernels.
+if("90a-real" IN_LIST architectures AND NOT MSVC)
   add_library(hopper OBJECT hopper.cu grouped_4bit_wgmma.cu product_4bit_wgmma.cu product_int8_wgmma.cu)
   set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
   target_link_libraries(kernels_cuda PRIVATE hopper)

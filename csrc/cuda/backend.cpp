@@ -5,6 +5,7 @@ const bnb::Backend* bnb_backend() {
   static constexpr bnb::Backend backend{
       .version = bnb::kBackendVersion,
       .levels = "sm75 sm80 sm90",
+      .architectures = BNB_CUDA_ARCHITECTURES,
       .cap = cap_level,
       .level = [](int device) -> int { return use_gpu(device).level; },
       .quantize_4bit = quantize_4bit,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/vectors.cuh"
-#include "format/nearest.h"
+#include "format/buckets.h"
 
 namespace bnb::cuda {
 

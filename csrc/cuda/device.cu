@@ -34,7 +34,12 @@ Gpu inspect(int device) {
   }
   check(status, "load the kernels");
   const Level level = compiled.ptxVersion >= 90 ? kSm90 : compiled.ptxVersion >= 80 ? kSm80 : kSm75;
-  return {level, level == kSm90 && generation == 90, attribute(cudaDevAttrMultiProcessorCount, device),
+#ifdef BNB_HOPPER
+  const bool hopper = level == kSm90 && generation == 90;
+#else
+  const bool hopper = false;
+#endif
+  return {level, hopper, attribute(cudaDevAttrMultiProcessorCount, device),
           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
 }
 

@@ -13,6 +13,7 @@ struct Codebook4 {
   bool sign_bit;  // bit 3 negates, and the cuts mirror each other around zero
 };
 
+#ifndef __METAL_VERSION__  // whose kernels get a codebook as an argument
 BNB_FORMAT constexpr Codebook4 nf4_codebook() {
   Codebook4 book{{-1.0F, -0.6961928F, -0.52507305F, -0.3949175F, -0.28444138F, -0.18477343F, -0.091050036F, 0.0F,
                   0.0795803F, 0.1609302F, 0.2461123F, 0.33791524F, 0.44070983F, 0.562617F, 0.72295684F, 1.0F},
@@ -41,6 +42,7 @@ BNB_FORMAT constexpr Codebook4 fp4_codebook() {
   }
   return book;
 }
+#endif
 
 // The first of two elements is the high nibble.
 BNB_FORMAT constexpr int code_in_byte(uint8_t byte, int64_t element) {

@@ -1,14 +1,12 @@
 // LLM.int8's codes: each row is scaled so that its largest magnitude becomes 127.
 #pragma once
 
-#include <math.h>
-
 #include "format/portable.h"
 
 namespace bnb {
 
 // Past this many columns a sum of products of codes might not fit 32 bits.
-constexpr int64_t kMaxInt8Depth = 1 << 17;
+BNB_CONSTANT int64_t kMaxInt8Depth = 1 << 17;
 
 // A row too small for the quotient to be finite encodes as zeros.
 BNB_FORMAT float int8_multiplier(float absmax) { return absmax < 0x1p-120F ? 0.0F : 127.0F / absmax; }

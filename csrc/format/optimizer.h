@@ -1,8 +1,6 @@
 // The optimizers' update rules, one element at a time. Backends only move state to and from floats.
 #pragma once
 
-#include <math.h>
-
 #include "format/portable.h"
 
 namespace bnb {
@@ -10,7 +8,7 @@ namespace bnb {
 // LAMB is Adam, and LARS is momentum, with max_unorm set.
 enum class Rule : int32_t { kAdam, kAdemamix, kLion, kMomentum, kRmsprop, kAdagrad };
 
-constexpr int kStateBlock = 256;
+BNB_CONSTANT int kStateBlock = 256;
 
 // The moments of a rule, in order. The last of two or three is state2; the others are state1.
 BNB_FORMAT constexpr int moment_count(Rule rule) { return rule == Rule::kAdemamix ? 3 : rule == Rule::kAdam ? 2 : 1; }
@@ -64,7 +62,8 @@ BNB_FORMAT uint32_t scramble(uint32_t bits) {
 }
 
 // `step` counts from 1.
-BNB_FORMAT Coefficients coefficients_for(Rule rule, const Settings& s, float lr, int64_t step, uint32_t stream) {
+BNB_FORMAT Coefficients coefficients_for(Rule rule, const BNB_ARGUMENT Settings& s, float lr, int64_t step,
+                                         uint32_t stream) {
   const auto t = float(step);
   const bool coupled = rule == Rule::kAdam ? s.coupled : rule != Rule::kAdemamix && rule != Rule::kLion;
   Coefficients c{};
@@ -112,8 +111,8 @@ BNB_FORMAT float over_root(float top, float square, float scale, float eps) {
 
 // Updates the moments, and returns the direction that the parameter moves against.
 template <Rule kRule>
-BNB_FORMAT float advance(const Coefficients& c, float g, float (&moments)[moment_count(kRule)]) {
-  float& m = moments[0];
+BNB_FORMAT float advance(const BNB_THREAD Coefficients& c, float g, BNB_THREAD float (&moments)[moment_count(kRule)]) {
+  BNB_THREAD float& m = moments[0];
   if constexpr (kRule == Rule::kLion) {
     const float mix = c.beta1 * m + (1 - c.beta1) * g;
     m = c.beta2 * m + (1 - c.beta2) * g;
@@ -125,7 +124,7 @@ BNB_FORMAT float advance(const Coefficients& c, float g, float (&moments)[moment
     m = kRule == Rule::kRmsprop ? c.beta1 * m + (1 - c.beta1) * g * g : m + g * g;
     return over_root(g, m, 1, c.eps);
   } else {
-    float& v = moments[moment_count(kRule) - 1];
+    BNB_THREAD float& v = moments[moment_count(kRule) - 1];
     m = c.beta1 * m + (1 - c.beta1) * g;
     v = c.beta2 * v + (1 - c.beta2) * g * g;
     if constexpr (kRule == Rule::kAdam) return over_root(c.unbias1 * m, v, c.unbias2, c.eps);
@@ -136,7 +135,8 @@ BNB_FORMAT float advance(const Coefficients& c, float g, float (&moments)[moment
 
 // Returns the new parameter.
 template <Rule kRule>
-BNB_FORMAT float update(const Coefficients& c, float p, float grad, float (&moments)[moment_count(kRule)]) {
+BNB_FORMAT float update(const BNB_THREAD Coefficients& c, float p, float grad,
+                        BNB_THREAD float (&moments)[moment_count(kRule)]) {
   const float move = rounded_product(c.lr, advance<kRule>(c, grad * c.grad_scale + c.coupled_decay * p, moments));
   return kRule == Rule::kLion ? p * c.shrink - move : (p - move) * c.shrink;
 }
@@ -151,7 +151,8 @@ BNB_FORMAT bool is_dropped(float g) {
 
 // `update`, unless the element is dropped or skipped.
 template <Rule kRule, bool kQuantized>
-BNB_FORMAT float guarded_update(const Coefficients& c, float p, float grad, float (&moments)[moment_count(kRule)]) {
+BNB_FORMAT float guarded_update(const BNB_THREAD Coefficients& c, float p, float grad,
+                                BNB_THREAD float (&moments)[moment_count(kRule)]) {
   float advanced[moment_count(kRule)];
   for (int i = 0; i < moment_count(kRule); ++i) advanced[i] = moments[i];
   const float moved = update<kRule>(c, p, grad, advanced);
@@ -163,7 +164,8 @@ BNB_FORMAT float guarded_update(const Coefficients& c, float p, float grad, floa
 
 // The direction whose norm is clipped. LARS leaves the decay out of it.
 template <Rule kRule, bool kQuantized>
-BNB_FORMAT float clipped_direction(const Coefficients& c, float p, float grad, float (&moments)[moment_count(kRule)]) {
+BNB_FORMAT float clipped_direction(const BNB_THREAD Coefficients& c, float p, float grad,
+                                   BNB_THREAD float (&moments)[moment_count(kRule)]) {
   const float g = grad * c.grad_scale;
   const float direction = advance<kRule>(c, kRule == Rule::kAdam ? g + c.coupled_decay * p : g, moments);
   return is_dropped<kRule, kQuantized>(grad) || grad == c.skipped ? 0.0F : direction;
@@ -180,7 +182,7 @@ BNB_FORMAT float state_to_encode(float value, float reciprocal, float least_nega
   const float unit = value * reciprocal;
   return value < 0 ? (unit < least_negative ? unit : least_negative) : unit;
 }
-constexpr int kLeastNegativeCode = 126;
+BNB_CONSTANT int kLeastNegativeCode = 126;
 
 // A value that is exact in bf16, and whose expectation is the given one. Infinities and NaN stay what they are.
 BNB_FORMAT float round_stochastically(float value, uint32_t random_key, int64_t element) {
@@ -188,6 +190,7 @@ BNB_FORMAT float round_stochastically(float value, uint32_t random_key, int64_t 
   return fabsf(value) <= 0x1.fep127F ? float_of((bits_of(value) + noise) & 0xffff0000U) : value;
 }
 
+#ifndef __METAL_VERSION__
 // Calls `body.template operator()<kRule>()`.
 template <class Body>
 static inline void with_rule(Rule rule, const Body& body) {
@@ -206,5 +209,6 @@ static inline void with_rule(Rule rule, const Body& body) {
       return body.template operator()<Rule::kAdagrad>();
   }
 }
+#endif
 
 }  // namespace bnb

@@ -6,9 +6,9 @@
 namespace bnb {
 
 // Block sizes are powers of two, and kernels know them by their logarithm.
-constexpr int kMinBlockShift = 5;
-constexpr int kMaxBlockShift = 12;
-constexpr int kNestedShift4bit = 8;
+BNB_CONSTANT int kMinBlockShift = 5;
+BNB_CONSTANT int kMaxBlockShift = 12;
+BNB_CONSTANT int kNestedShift4bit = 8;
 
 BNB_FORMAT float nested_scale(float map_value, float nested_absmax, float offset) {
   return rounded_product(map_value, nested_absmax) + offset;
@@ -22,17 +22,17 @@ BNB_FORMAT float block_reciprocal(float absmax, bool exact_zeros) {
 }
 
 struct ScaleView {
-  const void* absmax;  // float, or uint8_t codes if nested
-  const float* nested_absmax;
-  const float* nested_map;  // null for plain scales
-  const float* offset;
+  const BNB_DEVICE void* absmax;  // float, or uint8_t codes if nested
+  const BNB_DEVICE float* nested_absmax;
+  const BNB_DEVICE float* nested_map;  // null for plain scales
+  const BNB_DEVICE float* offset;
   int block_shift;
   int nested_shift;
 };
 
-BNB_FORMAT float block_scale(const ScaleView& scales, int64_t block) {
-  if (scales.nested_map == nullptr) return static_cast<const float*>(scales.absmax)[block];
-  return nested_scale(scales.nested_map[static_cast<const uint8_t*>(scales.absmax)[block]],
+BNB_FORMAT float block_scale(const BNB_THREAD ScaleView& scales, int64_t block) {
+  if (scales.nested_map == nullptr) return static_cast<const BNB_DEVICE float*>(scales.absmax)[block];
+  return nested_scale(scales.nested_map[static_cast<const BNB_DEVICE uint8_t*>(scales.absmax)[block]],
                       scales.nested_absmax[block >> scales.nested_shift], *scales.offset);
 }
 

@@ -27,6 +27,7 @@ void register_autocast(torch::Library& library) {
 
 TORCH_LIBRARY_IMPL(bnb, AutocastCPU, library) { register_autocast<at::kCPU>(library); }
 TORCH_LIBRARY_IMPL(bnb, AutocastCUDA, library) { register_autocast<at::kCUDA>(library); }
+TORCH_LIBRARY_IMPL(bnb, AutocastMPS, library) { register_autocast<at::kMPS>(library); }
 
 }  // namespace
 }  // namespace bnb::ops

@@ -27,8 +27,11 @@ const Backend& backend_for(c10::Device device) {
   return *found.backend;
 }
 
+thread_local bool used_threads = false;
+
 void run_on_torch_threads(int64_t count, int64_t grain, void (*body)(const void*, int64_t, int64_t),
                           const void* closure) {
+  used_threads = used_threads || count > grain;
   at::parallel_for(0, count, grain, [=](int64_t begin, int64_t end) { body(closure, begin, end); });
 }
 
@@ -89,3 +92,6 @@ at::ScalarType torch_dtype(DType dtype) {
 BNB_EXPORT void bnb_attach(const char* device_type, const bnb::Backend* backend, const char* why_missing) {
   bnb::ops::attachment(c10::Device(device_type).type()) = {backend, why_missing};
 }
+
+// Whether this thread has shared a kernel with others.
+BNB_EXPORT int bnb_used_threads() { return bnb::ops::used_threads ? 1 : 0; }

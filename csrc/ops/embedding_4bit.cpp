@@ -28,7 +28,8 @@ at::Tensor embedding_4bit(const at::Tensor& indices, const at::Tensor& packed, c
   TORCH_CHECK(rows > 0, op, ": the weight has no rows to pick");
   // As for nn.Embedding, a GPU reports a bad index later, so that the host need not wait for it.
   const at::Tensor picks = dense(cast(indices, at::kLong).clamp(0, rows - 1));
-  at::_assert_async(picks.eq(indices).all(), c10::str(op, ": an index is outside [0, ", rows, ")"));
+  if (!indices.is_mps())
+    at::_assert_async(picks.eq(indices).all(), c10::str(op, ": an index is outside [0, ", rows, ")"));
   Call call(output.device());
   call->dequantize_4bit(call, {.weight = weight.buffers(op),
                                .first = 0,
@@ -38,7 +39,8 @@ at::Tensor embedding_4bit(const at::Tensor& indices, const at::Tensor& packed, c
                                .picks = input_buffer(picks),
                                .output = output_buffer(output),
                                .dtype = backend_dtype(dtype)});
-  return output;
+  // Metal has no way to fail later, so there a bad index gives NaN.
+  return indices.is_mps() ? output.masked_fill_(picks.ne(indices).unsqueeze(-1), NAN) : output;
 }
 
 TORCH_LIBRARY_FRAGMENT(bnb, library) {

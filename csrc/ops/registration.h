@@ -7,7 +7,8 @@ namespace bnb::ops {
 
 template <class Function>
 void register_on_devices(torch::Library& library, const char* name, Function function) {
-  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
+  for (const auto key :
+       {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::MPS, c10::DispatchKey::Meta}) {
     library.impl(name, torch::dispatch(key, Function(function)));
   }
 }

@@ -1,11 +1,5 @@
 #include "cpu/detect.h"
 
-#ifndef BNB_X86
-
-bnb::cpu::Level bnb::cpu::detect_level() { return kScalar; }
-
-#else
-
 #include <cstdint>
 
 #ifdef _MSC_VER
@@ -45,7 +39,8 @@ bool has(uint32_t word, uint32_t bits) { return (word & bits) == bits; }
 
 }  // namespace
 
-Level detect_level() {
+int detect_level() {
+  enum : int { kScalar, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16 };
   constexpr uint32_t fma_osxsave_avx_f16c = 1U << 12 | 1U << 27 | 1U << 28 | 1U << 29;
   constexpr uint32_t avx2 = 1U << 5;
   constexpr uint32_t avx512_f_dq_bw_vl = 1U << 16 | 1U << 17 | 1U << 30 | 1U << 31;
@@ -64,5 +59,3 @@ Level detect_level() {
 }
 
 }  // namespace bnb::cpu
-
-#endif

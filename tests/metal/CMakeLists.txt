@@ -1,0 +1,20 @@
+# The real Metal glue and shaders, over stand-ins for torch's Metal classes and for Metal itself. Linux only.
+cmake_minimum_required(VERSION 3.25)
+project(metal_stand_in LANGUAGES CXX)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_SHARED_MODULE_PREFIX "")
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+cmake_path(SET source NORMALIZE ${PROJECT_SOURCE_DIR}/../../csrc)
+
+add_library(metal_stand_in MODULE library.cpp)
+include(${source}/metal/metal.cmake)
+add_metal_backend(metal_stand_in)
+target_compile_options(metal_stand_in PRIVATE -O1 -Wall -Wextra -Werror)
+target_compile_definitions(metal_stand_in PRIVATE
+  COMPILER="${CMAKE_CXX_COMPILER}" HEADERS="${PROJECT_SOURCE_DIR}" CACHE="${PROJECT_BINARY_DIR}")
+target_include_directories(metal_stand_in PRIVATE ${source})
+target_include_directories(metal_stand_in SYSTEM PRIVATE ${BNB_TORCH_ROOT}/include)
+target_link_directories(metal_stand_in PRIVATE ${BNB_TORCH_ROOT}/lib)
+target_link_libraries(metal_stand_in PRIVATE c10 torch_cpu ${CMAKE_DL_LIBS})
+install(TARGETS metal_stand_in LIBRARY DESTINATION lib)
