@@ -18,7 +18,7 @@ BUILD_TOOLS = ["torch==2.11.*", "setuptools>=77", "cmake>=3.25", "ninja", "pybin
 TASKS = {
     "demo": ("hf", ["examples/generate.py"]),
     "test": ("test", ["-m", "pytest", "--numprocesses", "auto", "--maxprocesses", "8"]),
-    "lint": ("lint", ["scripts/lint.py"]),
+    "lint": ("lint", ["-m", "pre_commit", "run", "--all-files", "--hook-stage", "manual", "--show-diff-on-failure"]),
     "benchmark": ("benchmark", ["-m", "benchmarks"]),
 }
 

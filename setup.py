@@ -63,9 +63,9 @@ def kernel_options() -> dict[str, str]:
 
 class BuildWithCMake(build_ext):
     def run(self) -> None:
+        prebuilt = os.environ.get("BNB_OPS_PREBUILT")
         options = {
-            **kernel_options(),
-            **torch_options(),
+            **({"BNB_KERNELS": "", "BNB_TORCH_ROOT": ""} if prebuilt else kernel_options() | torch_options()),
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
             "BNB_WERROR": os.environ.get("BNB_OPS_WERROR", "OFF"),
@@ -74,6 +74,8 @@ class BuildWithCMake(build_ext):
         shutil.rmtree(package / "lib", ignore_errors=True)  # an earlier build may have had other parts
         tree = ROOT / "build" / f"cmake-{sys.implementation.cache_tag}"
         cmake["build"](ROOT / "csrc", tree, package, options)
+        if prebuilt:
+            shutil.copytree(Path(prebuilt, "lib"), package / "lib", dirs_exist_ok=True)
 
 
 class BuildWithStartupHook(build_py):
