@@ -9,7 +9,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import codecs, experts, hugging_face, int4_peers, layers_4bit, layers_int8, model, optimizers, quality
+from benchmarks import (
+    codecs,
+    experts,
+    hugging_face,
+    int4_peers,
+    layers_4bit,
+    layers_int8,
+    model,
+    optimizers,
+    quality,
+    sweep,
+)
 from bnb_ops._native import kernels
 
 # Each suite, with its row counts on a GPU and on a CPU.
@@ -23,6 +34,7 @@ SUITES = {
     "experts": (experts.forward, [1, 8, 32, 128, 512, 4096], [1, 8, 128]),
     "experts-training": (partial(experts.forward, backward=True), [512, 4096], [128]),
     "quality": (quality.quality, [32], [32]),
+    "sweep": (sweep.sweep, [], []),
     "adamw": (optimizers.adamw, [], []),
     "optimizers": (optimizers.every_rule, [], []),
     "codecs": (codecs.codecs, [], []),
@@ -48,6 +60,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--experts", type=int, default=128, help="their --shapes are width by hidden size")
     parser.add_argument("--top", type=int, default=8, help="experts to a token")
     parser.add_argument("--models", nargs="+", help="Hugging Face names, for quality")
+    parser.add_argument("--draws", type=int, default=60, help="shapes, for sweep")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--eager", action="store_true", help="wall time, without a CUDA graph")
     parser.add_argument("--peers", nargs="+", default=[], choices=int4_peers.PEERS)
     parser.add_argument("--level", help="cap the kernels, as in avx2 or sm80")

@@ -77,6 +77,13 @@ struct Quantize {
   bool search = false;  // for 4-bit codes: store the scale of least error, in place of the absmax
 };
 
+// The rows to read, where they are not simply all in order. The operator checks those that the host can read. A GPU
+// must not read a row outside [0, limit): it asserts, or gives NaN.
+struct Picks {
+  Buffer rows;  // optional int64
+  int64_t limit;
+};
+
 // Element (r, c) of the output is element `first + r * pitch + c` of the flat weight. With `picks`, picks[r] is
 // used in place of r.
 struct Dequantize4 {
@@ -85,7 +92,7 @@ struct Dequantize4 {
   int64_t rows;
   int64_t columns;
   int64_t pitch;
-  Buffer picks;  // optional int64, all in range
+  Picks picks;
   Buffer output;
   DType dtype;
 };
@@ -150,6 +157,7 @@ struct DequantizeRows {
   int64_t columns;
   Buffer output;
   DType dtype;
+  Picks picks = {};
 };
 
 // output[m, n] = input[m, k] @ weight[n, k].T + bias, with the input quantized but for its outlier columns.

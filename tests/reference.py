@@ -11,7 +11,7 @@ FP4_CUTS = torch.tensor([0.00260417, 0.0859375, 0.20833333, 0.29166667, 0.416666
 
 
 def spread(per_block, blocksize, count):
-    return per_block.repeat_interleave(blocksize)[:count]
+    return per_block.flatten().repeat_interleave(blocksize)[:count]
 
 
 def normalize(tensor, blocksize):
@@ -21,7 +21,7 @@ def normalize(tensor, blocksize):
 
 
 def unpack(packed):
-    raw = packed.cpu().contiguous().view(-1).view(torch.uint8)
+    raw = packed.cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
     return torch.stack([raw >> 4, raw & 15], 1).flatten().long()
 
 
@@ -53,7 +53,7 @@ def scales(state):
 
 
 def dequantize_blockwise(codes, state):
-    return state.code.cpu()[codes.cpu().long()] * spread(scales(state), state.blocksize, codes.numel()).view(
+    return state.code.cpu().flatten()[codes.cpu().long()] * spread(scales(state), state.blocksize, codes.numel()).view(
         codes.shape
     )
 

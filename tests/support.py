@@ -40,7 +40,7 @@ def error(result, reference):
 
 def same_bits(a, b):
     def raw(tensor):
-        return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+        return tensor.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
     return a.dtype == b.dtype and a.shape == b.shape and torch.equal(raw(a), raw(b))
 

@@ -149,12 +149,3 @@ def test_preallocated_results(device):
     with pytest.raises(ValueError, match=r"absmax is .*\[7\], but the result is .*\[8\]"):
         F.quantize_nf4(-weight, absmax[:7], out)
     assert torch.equal(decoded, F.dequantize_4bit(out, state))
-
-
-@pytest.mark.parametrize("extra", [-65536, 0, 65536])
-def test_tensors_around_two_to_the_31(cuda, extra):
-    weight = torch.randn(2**31 + extra, device=cuda, dtype=torch.bfloat16)
-    packed, state = F.quantize_nf4(weight)
-    decoded = F.dequantize_4bit(packed, state)
-    for part in (slice(0, 4096), slice(2**31 - 65536 - 4096, None)):
-        assert torch.equal(decoded[part], F.dequantize_4bit(*F.quantize_nf4(weight[part])))

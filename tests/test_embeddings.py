@@ -3,7 +3,7 @@ import torch
 
 from bnb_ops import functional as F
 from bnb_ops.nn import Embedding8bit, EmbeddingFP4, EmbeddingNF4
-from support import error, peak_bytes, same_bits
+from support import error, peak_bytes, run_python, same_bits
 
 kinds = pytest.mark.parametrize("kind", [Embedding8bit, EmbeddingNF4, EmbeddingFP4])
 
@@ -17,7 +17,8 @@ def decoded(layer):
 @kinds
 @pytest.mark.parametrize("width", [64, 75, 200])
 @pytest.mark.parametrize("shape", [(), (0,), (1,), (7, 40)])
-def test_rows_equal_the_whole_weights(device, kind, width, shape):
+def test_rows_equal_the_whole_weights(capped, kind, width, shape):
+    device = capped
     layer = kind(50, width, dtype=torch.bfloat16)
     dense = layer.weight.data.clone()
     indices = torch.randint(50, shape, device=device, dtype=torch.int32 if width == 75 else torch.int64)
@@ -47,3 +48,9 @@ def test_only_the_rows_asked_for_are_decoded(device, kind):
 def test_a_bad_index_is_refused(kind, index):
     with pytest.raises((IndexError, RuntimeError), match="index"):
         kind(50, 64).cpu()(torch.tensor([index]))
+
+
+@pytest.mark.parametrize("kind", ["Embedding8bit", "EmbeddingNF4"])
+def test_a_gpu_reports_a_bad_index(cuda, kind):
+    script = f"import torch, bnb_ops; bnb_ops.nn.{kind}(50, 64).cuda()(torch.tensor([50]).cuda()).cpu()"
+    assert "an index is outside the embedding" in run_python(script, check=False).stderr

@@ -5,74 +5,13 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from bnb_ops import functional as F
+from operator_examples import NAMES, examples, weight_arguments
 from support import same_bits
 
 ops = torch.ops.bnb
 
 
-def weight_arguments(device, nested=True):
-    packed, state = F.quantize_nf4(torch.randn(48, 128, device=device), compress_statistics=nested)
-    names = ("nested_absmax", "nested_map", "offset")
-    return {
-        "packed": packed,
-        "absmax": state.absmax,
-        "n": 48,
-        "k": 128,
-        "blocksize": 64,
-        "quant_type": "nf4",
-        **dict(zip(names, state.nested_arguments(256), strict=True)),
-    }
-
-
-def examples(device, nested):
-    weight = weight_arguments(device, nested)
-    stored = {name: value for name, value in weight.items() if name not in ("n", "k")}
-    code = F.create_dynamic_map().to(device)
-    values = torch.randn(5, 77, device=device, dtype=torch.bfloat16)
-    codes, absmax, *nesting = ops.quantize_blockwise(values, code, 64, code if nested else None)
-
-    int8 = ops.quantize_int8(values)[:2]
-    routes, stack = torch.tensor([[2, 0], [2, 2]], device=device), weight | {"experts": 3, "n": 16}
-
-    def tracked(*shape):
-        return torch.randn(shape, device=device, requires_grad=True)
-
-    return {
-        "quantize_4bit": ((values, 64, "fp4", weight["nested_map"]), {}),
-        "quantize_blockwise": ((values, code, 64, weight["nested_map"]), {}),
-        "dequantize_4bit": ((), {**stored, "shape": [2, 24, 128], "dtype": torch.float16}),
-        "dequantize_blockwise": (
-            (codes, absmax, code, 64, torch.float32, *((nesting[0], code, nesting[1]) if nested else ())),
-            {},
-        ),
-        "linear_4bit": ((tracked(2, 3, 128),), {**weight, "bias": tracked(48)}),
-        "embedding_4bit": ((torch.tensor([[3, 47, 3]], device=device),), {**weight, "dtype": torch.float16}),
-        "quantize_int8": ((values, 2.0), {}),
-        "dequantize_int8": ((*int8, torch.float16), {}),
-        "linear_int8": ((tracked(2, 3, 77), *int8, 2.0, tracked(5), tracked(5, 77) if nested else None), {}),
-        "grouped_linear_4bit": ((tracked(2, 1, 128), routes), stack),
-        "grouped_linear_4bit_transposed": ((tracked(2, 2, 16), routes), stack),
-        "linear_4bit_transposed": ((tracked(3, 48),), weight),
-    }
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "quantize_4bit",
-        "quantize_blockwise",
-        "dequantize_4bit",
-        "dequantize_blockwise",
-        "linear_4bit",
-        "linear_4bit_transposed",
-        "grouped_linear_4bit",
-        "grouped_linear_4bit_transposed",
-        "embedding_4bit",
-        "quantize_int8",
-        "dequantize_int8",
-        "linear_int8",
-    ],
-)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("nested", [False, True])
 def test_opcheck(device, name, nested):
     outcomes = torch.library.opcheck(getattr(ops, name).default, *examples(device, nested)[name])

@@ -105,6 +105,8 @@ def _load(name: str, module: Module, state_dict: dict[str, Tensor], prefix: str,
     packed, old = state_dict.pop(key), decoder.quant_state
     statistics = {entry: state_dict.pop(entry) for entry in list(state_dict) if entry.startswith(f"{key}.")}
     try:
+        if packed.is_meta:
+            raise ValueError("it is on the meta device, so it has no data")
         state = stored_state(packed, statistics, old.absmax.device)
         if state.shape != old.shape:
             raise ValueError(f"it has shape {list(state.shape)}, but the parameter's is {list(old.shape)}")

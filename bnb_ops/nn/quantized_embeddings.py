@@ -26,11 +26,7 @@ class Embedding8bit(LayerInt8, torch.nn.Embedding):
         weight = self.weight
         if weight.is_floating_point() or (absmax := self._absmax_for(weight)) is None:
             raise self._not_quantized()
-        picks = input.flatten()
-        rows = torch.ops.bnb.dequantize_int8.default(
-            weight.index_select(0, picks), absmax.index_select(0, picks), self.dtype
-        )
-        return rows.view(*input.shape, self.embedding_dim)
+        return torch.ops.bnb.embedding_int8.default(input, weight, absmax, self.dtype)
 
 
 class Embedding4bit(Layer4bit, torch.nn.Embedding):

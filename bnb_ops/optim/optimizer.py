@@ -131,6 +131,9 @@ class Optimizer8bit(torch.optim.Optimizer, metaclass=OptimizerType):
             super().load_state_dict(state_dict)
 
     def _convert_loaded(self: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        listed = [group.get("params") for group in saved["param_groups"]]
+        if not all(isinstance(keys, list | tuple) for keys in listed):
+            raise ValueError(f"each saved group must list its params, but they have {listed}")
         sizes = [[len(group["params"]) for group in groups] for groups in (saved["param_groups"], self.param_groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(f"the saved groups have {sizes[0]} parameters, but this optimizer's have {sizes[1]}")

@@ -1,5 +1,8 @@
 """A group's settings: which are refused, and how the rest reach the operator."""
 
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
 from typing import Any
 
 from torch import Tensor
@@ -14,17 +17,24 @@ def refuse(**arguments: Any) -> None:
             raise ValueError(f"{name}={value} is not supported")
 
 
+def _is_within(value: Any, low: float, high: float) -> bool:
+    return isinstance(value, Real | Tensor) and bool(low <= value < high)  # type: ignore[operator]
+
+
 def check_settings(name: str, settings: dict[str, Any]) -> None:
     if name not in _NAMES:
         raise ValueError(f"optimizer_name must be one of {_NAMES}, not {name!r}")
     refuse(**{key: settings.get(key) for key in _UNSUPPORTED})
-    for key in ("lr", "eps", "weight_decay", "max_unorm", "alpha", "t_alpha", "t_beta3"):
-        value = settings.get(key)
-        if value is not None and not isinstance(value, Tensor) and not value >= 0:
-            raise ValueError(f"{key} must be 0 or more, not {value}")
+    optional = [key for key in ("alpha", "t_alpha", "t_beta3") if settings.get(key) is not None]
+    for key in ("lr", "eps", "weight_decay", "max_unorm", *optional):
+        if not isinstance(value := settings[key], Tensor) and not _is_within(value, 0, math.inf):
+            raise ValueError(f"{key} must be 0 or more, not {value!r}")
     betas, count = settings["betas"], 3 if name == "ademamix" else 2
-    if len(betas) != count or not all(0 <= beta < 1 for beta in betas):
+    if not isinstance(betas, Collection) or len(betas) != count or not all(_is_within(beta, 0, 1) for beta in betas):
         raise ValueError(f"betas (or momentum, dampening or alpha) must be {count} numbers in [0, 1), not {betas}")
+    seed, rounding = settings["seed"], settings["stochastic_rounding"]
+    if not isinstance(seed, Integral) or rounding not in (False, True):
+        raise ValueError(f"need an integer seed and stochastic_rounding True or False, not {seed!r} and {rounding!r}")
     if settings["optim_bits"] not in (8, 32):
         raise ValueError(f"optim_bits must be 8 or 32, not {settings['optim_bits']}")
     if settings["max_unorm"] and name not in ("adam", "lamb", "momentum", "lars"):
@@ -39,18 +49,19 @@ def operator_arguments(rule: str, settings: dict[str, Any], stream: int) -> dict
         betas = (settings.get(first, betas[0]), settings.get(second, betas[1]))
         if rule == "rmsprop":
             refuse(momentum=betas[1])
-    return {
-        "rule": rule,
-        "lr": 0.0 if isinstance(lr, Tensor) else lr,
-        "lr_tensor": lr if isinstance(lr, Tensor) else None,
-        "betas": betas,
-        **{key: settings[key] for key in ("eps", "weight_decay", "max_unorm", "skip_zeros", "stochastic_rounding")},
-        **{key: settings.get(key) or 0.0 for key in ("alpha", "t_alpha", "t_beta3")},
-        "nesterov": settings.get("nesterov", False),
-        "bias_correction": settings.get("bias_correction", True),
-        "coupled": not settings.get("adam_w_mode", True),
-        "seed": (settings["seed"] * 65537 + stream) % 2**63,
-    }
+    rate = {"lr": 0.0, "lr_tensor": lr} if isinstance(lr, Tensor) else {"lr": lr}
+    arguments = {"rule": rule, "betas": betas, "eps": settings["eps"], "weight_decay": settings["weight_decay"], **rate}
+    # Each keyword costs the host time, so those that change nothing are left out.
+    for key in ("max_unorm", "skip_zeros", "stochastic_rounding", "alpha", "t_alpha", "t_beta3", "nesterov"):
+        if value := settings.get(key):
+            arguments[key] = value
+    if not settings.get("bias_correction", True):
+        arguments["bias_correction"] = False
+    if not settings.get("adam_w_mode", True):
+        arguments["coupled"] = True
+    if settings["stochastic_rounding"]:
+        arguments["seed"] = (settings["seed"] * 65537 + stream) % 2**63
+    return arguments
 
 
 def known(rounding: dict[str, Any]) -> dict[str, Any]:

@@ -58,6 +58,8 @@ def check_stored(stored: State, parameter: Tensor, rule: str) -> None:
     def need(key: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> None:
         if not isinstance(tensor := stored.get(key), Tensor):
             raise ValueError(f"it has no tensor {key!r}, only {sorted(stored)}")
+        if tensor.is_meta:
+            raise ValueError(f"its {key} is on the meta device, so it has no data")
         if tensor.shape != shape or tensor.dtype not in dtypes:
             raise ValueError(
                 f"its {key} is {tensor.dtype} {list(tensor.shape)}, where {dtypes[0]} {list(shape)} is needed"

@@ -164,7 +164,7 @@ void dequantize_4bit(Bench& bench, DType dtype) {
   const Buffer output = data.elements(20'001);
   bench.backend.dequantize_4bit(bench.context, {data.weight(20'001, 6, true), 0, 1, 20'001, 0, {}, output, dtype});
   data.record("decoded 4-bit weights", output, 20'001, dtype);
-  const Buffer picks = data.integers({4, 0, 3});
+  const Picks picks{data.integers({4, 0, 3}), 5};
   bench.backend.dequantize_4bit(bench.context, {data.weight(1'000, 5, false), 7, 3, 150, 151, picks, output, dtype});
   data.record("picked 4-bit rows", output, 450, dtype);
 }
@@ -220,7 +220,13 @@ void quantize_rows(Bench& bench, DType dtype) {
 
 void dequantize_rows(Bench& bench, DType dtype) {
   Data data(bench, dtype);
-  const DequantizeRows args{data.bytes(5'500), data.magnitudes(5), 5, 1'100, data.elements(5'500), dtype};
+  const DequantizeRows args{data.bytes(5'500),
+                            data.magnitudes(5),
+                            5,
+                            1'100,
+                            data.elements(5'500),
+                            dtype,
+                            {data.integers({4, 0, 3, 3, 1}), 5}};
   bench.backend.dequantize_rows(bench.context, args);
   data.record("decoded int8 values", args.output, 5'500, dtype);
 }

@@ -16,16 +16,18 @@ struct Level {
   decltype(Backend::product_int8) product_int8;
   decltype(Backend::product_4bit) product_4bit_bf16 = nullptr;
   bool fast_bf16_gemm = false;  // torch's own: without a dot product for it, it is far slower than in fp32
+  int64_t fused_bf16_rows = kMaxFusedRows;
 };
 
 // In the order that detect_level counts them.
 #if defined(BNB_X86)
-constexpr const char* kLevelNames = "scalar avx2 avx512 avx512vnni avx512bf16";
+constexpr const char* kLevelNames = "scalar avx2 avx512 avx512vnni avx512bf16 amx";
 constexpr Level kLevels[] = {{&scalar_kernels, product_int8_scalar},
                              {&avx2_kernels, product_int8_avx2},
                              {&avx512_kernels, product_int8_avx2},
                              {&avx512_kernels, product_int8_vnni},
-                             {&avx512_kernels, product_int8_vnni, product_4bit_bf16, true}};
+                             {&avx512_kernels, product_int8_vnni, product_4bit_bf16, true},
+                             {&avx512_kernels, product_int8_amx, product_4bit_amx, true, kMaxTileRows}};
 #elif defined(BNB_ARM)
 constexpr const char* kLevelNames = "scalar neon neondot neonbf16";
 constexpr Level kLevels[] = {{&scalar_kernels, product_int8_scalar},
@@ -85,8 +87,9 @@ void product_int8(Context& context, const ProductInt8& args) { kLevels[active_le
 Route route_4bit(Context& context, const Product4& args) {
   const int level = active_level;
   const bool native = args.dtype == DType::bf16 && kLevels[level].fast_bf16_gemm;
+  const int64_t most = native && scale_covers_64(args) ? kLevels[level].fused_bf16_rows : kMaxFusedRows;
   // One lane's running sum is too long for fp32 accuracy.
-  const int64_t fused_rows = level != 0 ? kMaxFusedRows : args.dtype != DType::f32 ? 4 : 0;
+  const int64_t fused_rows = level != 0 ? most : args.dtype != DType::f32 ? 4 : 0;
   return {
       .fused = !args.transposed && args.k % 32 == 0 && args.m <= fused_rows,
       .panel_dtype = native ? DType::bf16 : DType::f32,

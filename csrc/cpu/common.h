@@ -39,6 +39,10 @@ T* allocate(Context& context, int64_t count) {
   return static_cast<T*>(context.allocate(context, count * int64_t{sizeof(T)}).data);
 }
 
+BNB_INLINE int64_t picked_row(const Picks& picks, int64_t row) {
+  return picks.rows.data != nullptr ? static_cast<const int64_t*>(picks.rows.data)[row] : row;
+}
+
 // One at a time, on the integer units: faster than any gather instruction. `count` is a multiple of 8.
 // The volatile keeps the compiler from assembling vectors lane by lane.
 template <class Entry, class Index>

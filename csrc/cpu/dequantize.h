@@ -50,9 +50,9 @@ void dequantize_4bit(Context& context, const Dequantize4& args) {
       for (int64_t task = begin; task < end; ++task) {
         const int64_t row = task / pieces;
         const int64_t column = task % pieces * piece;
-        const auto* picks = static_cast<const int64_t*>(args.picks.data);
-        const int64_t first = args.first + (picks != nullptr ? picks[row] : row) * args.pitch + column;
-        if (pieces == 1 && picks == nullptr) prefetch_span<V>(args.weight, first + 8 * args.pitch, piece);
+        const int64_t first = args.first + picked_row(args.picks, row) * args.pitch + column;
+        if (pieces == 1 && args.picks.rows.data == nullptr)
+          prefetch_span<V>(args.weight, first + 8 * args.pitch, piece);
         decode_span<V>(args.weight, first, first + lesser(piece, args.columns - column),
                        output + row * args.columns + column);
       }

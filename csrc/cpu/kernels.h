@@ -8,6 +8,7 @@ namespace bnb::cpu {
 
 // The fused product keeps a tile's sums on the stack.
 constexpr int64_t kMaxFusedRows = 64;
+constexpr int64_t kMaxTileRows = 256;  // on AMX
 
 struct Kernels {
   decltype(Backend::quantize_4bit) quantize_4bit;
@@ -27,6 +28,8 @@ extern const Kernels neon_kernels;
 
 // Products for one dot instruction each.
 void product_4bit_bf16(Context& context, const Product4& args);  // k and the block size are multiples of 64
+void product_4bit_amx(Context& context, const Product4& args);   // the same
+void product_int8_amx(Context& context, const ProductInt8& args);
 void product_int8_scalar(Context& context, const ProductInt8& args);
 void product_int8_avx2(Context& context, const ProductInt8& args);
 void product_int8_vnni(Context& context, const ProductInt8& args);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/scales.h"
+#include "cpu/weight_slab.h"
 
 namespace bnb::cpu {
 namespace {
@@ -44,17 +44,12 @@ class FusedProduct {
   static constexpr int64_t kSlabBytes = 32 << 10;
   static constexpr int64_t kMaxDepth = 8192;
 
-  struct Slab {
-    const uint8_t* packed[kGroup];
-    float scales[kGroup][kMaxDepth / Dot::kStep];  // one for each step
-    int64_t first;
-    int64_t depth;
-  };
+  using Slab = WeightSlab<V, kGroup, Dot::kStep, kMaxDepth>;
   using Sums = float[kMaxFusedRows / kTileRows][kGroup][kTileRows];
 
  public:
   FusedProduct(Context& context, const Product4& args)
-      : args_(args), scales_(view_of(args.weight.scales)), activations_(allocate<Element>(context, args.m * args.k)) {
+      : args_(args), activations_(allocate<Element>(context, args.m * args.k)) {
     const int64_t deepest = lesser(kMaxDepth, kSlabBytes / (lesser(args.m, kTileRows) * int64_t{sizeof(Element)}));
     depth_ = ceil_div(ceil_div(args.k, ceil_div(args.k, deepest)), Dot::kStep) * Dot::kStep;
   }
@@ -88,30 +83,13 @@ class FusedProduct {
     }
   }
 
-  void load_slab(Slab& slab, int64_t first_feature) const {
-    const int64_t steps = slab.depth / Dot::kStep;
-    for (int i = 0; i < kGroup; ++i) {
-      // Past the last row, the last one is computed again and dropped.
-      const int64_t element = (args_.skipped_rows + lesser(first_feature + i, args_.n - 1)) * args_.k + slab.first;
-      slab.packed[i] = static_cast<const uint8_t*>(args_.weight.packed.data) + element / 2;
-      const int64_t block = element >> scales_.block_shift;
-      const int64_t blocks = ((element + slab.depth - 1) >> scales_.block_shift) - block + 1;
-      float* scales = slab.scales[i];
-      decode_scales<V>(scales_, block, blocks, scales);
-      if (blocks == steps && 1 << scales_.block_shift == Dot::kStep) continue;
-      for (int64_t step = steps - 1; step > 0; --step) {
-        scales[step] = scales[((element + step * Dot::kStep) >> scales_.block_shift) - block];
-      }
-    }
-  }
-
   void multiply_group(int64_t first_feature) const {
     Sums sums;
     memset(sums, 0, ceil_div(args_.m, kTileRows) * sizeof(sums[0]));
     Slab slab;
     for (slab.first = 0; slab.first < args_.k; slab.first += depth_) {
       slab.depth = lesser(depth_, args_.k - slab.first);
-      load_slab(slab, first_feature);
+      slab.load(args_, first_feature);
       for (int64_t row = 0; row < args_.m; row += kTileRows) multiply_rows<kTileRows>(slab, row, sums);
     }
     const T* bias = static_cast<const T*>(args_.bias.data);
@@ -163,7 +141,6 @@ class FusedProduct {
   }
 
   const Product4& args_;
-  ScaleView scales_;
   Element* activations_;
   int64_t depth_;
 };

@@ -27,8 +27,10 @@ class Int8Product {
   static constexpr int kFeatures = 4;  // of a register tile
   static constexpr int kGroup = 16;
   static constexpr int64_t kBlockBytes = 512 << 10;  // of activations, which stay in L2
-  static constexpr int64_t kBlockRows = 132;
+  static constexpr int64_t kBlockRows = 144;
   static_assert(kBlockRows % Dot::kTileRows == 0);
+  // Such a Dot multiplies a whole group by itself, inside its Scope.
+  static constexpr bool kOnTiles = requires { typename Dot::Scope; };
   static constexpr int64_t kOutlierPiece = 256;
 
   struct Tile {
@@ -58,10 +60,13 @@ class Int8Product {
     const int64_t count = outliers_;
     while (outliers_ % 16 != 0) columns_[outliers_++] = 0;
     outlier_values_ = allocate<float>(context, args.m * outliers_);
-    tiled_codes_ = allocate<int8_t>(context, args.m * whole_);
+    tiled_codes_ = allocate<int8_t>(context, args.m * whole_ + Dot::kBytes);
     code_sums_ = allocate<uint32_t>(context, args.m);
-    parallel_for(context, args.m, kElementsPerTask / args.k, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) prepare_row(row, count);
+    // By whole tiles, since their rows share cache lines.
+    const int64_t tiles = ceil_div(args.m, Dot::kTileRows);
+    parallel_for(context, tiles, kElementsPerTask / (Dot::kTileRows * args.k), [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin * Dot::kTileRows; row < lesser(end * Dot::kTileRows, args.m); ++row)
+        prepare_row(row, count);
     });
   }
 
@@ -70,8 +75,15 @@ class Int8Product {
     const int64_t block = ceil_div(ceil_div(args_.m, ceil_div(args_.m, most)), Dot::kTileRows) * Dot::kTileRows;
     const int64_t grain = 4 * kElementsPerTask / (kGroup * args_.k * args_.m);
     parallel_for(context, ceil_div(args_.n, kGroup), grain, [&](int64_t begin, int64_t end) {
-      for (int64_t row = 0; row < args_.m; row += block) {
-        for (int64_t i = begin; i < end; ++i) multiply(i * kGroup, row, lesser(block, args_.m - row));
+      const auto multiply_all = [&](const auto&... /*scope*/) {
+        for (int64_t row = 0; row < args_.m; row += block) {
+          for (int64_t i = begin; i < end; ++i) multiply(i * kGroup, row, lesser(block, args_.m - row));
+        }
+      };
+      if constexpr (kOnTiles) {
+        multiply_all(typename Dot::Scope());
+      } else {
+        multiply_all();
       }
     });
   }
@@ -87,8 +99,9 @@ class Int8Product {
     code_sums_[row] = uint32_t(sum);
     const int64_t first_row = row / Dot::kTileRows * Dot::kTileRows;
     const int64_t rows = lesser(Dot::kTileRows, args_.m - first_row);
-    int8_t* tiled = tiled_codes_ + first_row * whole_ + (row - first_row) * Dot::kBytes;
-    for (int64_t k = 0; k < whole_; k += Dot::kBytes) memcpy(tiled + k * rows, codes_ + row * args_.k + k, Dot::kBytes);
+    constexpr int64_t run = kOnTiles ? 4 : Dot::kBytes;
+    int8_t* tiled = tiled_codes_ + first_row * whole_ + (row - first_row) * run;
+    for (int64_t k = 0; k < whole_; k += run) memcpy(tiled + k * rows, codes_ + row * args_.k + k, run);
   }
 
   void multiply(int64_t first_feature, int64_t first_row, int64_t rows) const {
@@ -103,13 +116,17 @@ class Int8Product {
       shifts[f] = args_.bias.data != nullptr ? Scalar::load(static_cast<const T*>(args_.bias.data) + n) : 0.0F;
     }
     memset(tile.outliers, 0, rows * sizeof(tile.outliers[0]));
-    for (int64_t r = 0; r < rows; r += Dot::kTileRows) {
-      for (int f = 0; f < kGroup; f += kFeatures) {
-        multiply_codes<Dot::kTileRows>(tile, f, first_row, r, rows - r);
-        if (r == 0) multiply_outliers(tile, f, first_row, rows);
+    if constexpr (kOnTiles) {
+      Dot::multiply_group(tile.weights[0], args_.k, tiled_codes_ + first_row * whole_, whole_, rows, tile.sums);
+      for (int f = 0; f < kGroup; f += kFeatures) multiply_outliers(tile, f, first_row, rows);
+    } else {
+      for (int64_t r = 0; r < rows; r += Dot::kTileRows) {
+        for (int f = 0; f < kGroup; f += kFeatures) {
+          multiply_codes<Dot::kTileRows>(tile, f, first_row, r, rows - r);
+          if (r == 0) multiply_outliers(tile, f, first_row, rows);
+        }
       }
     }
-
     for (int64_t r = 0, row = first_row; r < rows; ++r, ++row) {
       for (int64_t k = whole_; k < args_.k; ++k) {
         for (int f = 0; f < kGroup; ++f) tile.sums[r][f] += tile.weights[f][k] * codes_[row * args_.k + k];

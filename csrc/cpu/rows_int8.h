@@ -71,12 +71,13 @@ void dequantize_rows(Context& context, const DequantizeRows& args) {
     parallel_for(context, args.rows, kElementsPerTask / args.columns, [&](int64_t begin, int64_t end) {
       float values[kRowPiece];
       for (int64_t row = begin; row < end; ++row) {
-        const float step = int8_step(static_cast<const float*>(args.absmax.data)[row]);
-        for (int64_t first = row * args.columns; first < (row + 1) * args.columns; first += kRowPiece) {
-          const int64_t count = lesser(kRowPiece, (row + 1) * args.columns - first);
-          const int8_t* codes = static_cast<const int8_t*>(args.codes.data) + first;
+        const int64_t source = picked_row(args.picks, row);
+        const float step = int8_step(static_cast<const float*>(args.absmax.data)[source]);
+        for (int64_t first = 0; first < args.columns; first += kRowPiece) {
+          const int64_t count = lesser(kRowPiece, args.columns - first);
+          const int8_t* codes = static_cast<const int8_t*>(args.codes.data) + source * args.columns + first;
           for (int64_t i = 0; i < count; ++i) values[i] = float(codes[i]) * step;
-          store_floats<V>(values, count, static_cast<T*>(args.output.data) + first);
+          store_floats<V>(values, count, static_cast<T*>(args.output.data) + row * args.columns + first);
         }
       }
     });

@@ -2,6 +2,7 @@
 // contiguous.
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
+#include "cuda/picks.cuh"
 #include "cuda/vectors.cuh"
 
 namespace bnb::cuda {
@@ -16,14 +17,14 @@ struct Window {
   int64_t first;
   int64_t columns;
   int64_t pitch;  // 0 for a single row
-  const int64_t* picks;
+  Picks picks;
   int64_t count;
   bool aligned;  // no chunk crosses a row or a block, and each loads and stores as one word
 
   __device__ __forceinline__ int64_t source(int64_t i) const {
     if (pitch == 0) return first + i;
     const int64_t row = i / columns;
-    return first + (picks != nullptr ? picks[row] : row) * pitch + (i - row * columns);
+    return first + picked_row(picks, row) * pitch + (i - row * columns);
   }
 };
 
@@ -104,7 +105,7 @@ void dequantize_4bit(Context& context, const Dequantize4& args) {
                       .first = args.first,
                       .columns = args.columns,
                       .pitch = args.pitch,
-                      .picks = static_cast<const int64_t*>(args.picks.data),
+                      .picks = args.picks,
                       .count = args.rows * args.columns};
   dequantize(context, window, Codes4{*args.weight.codebook}, args.output, args.dtype);
 }

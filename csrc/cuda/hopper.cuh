@@ -180,6 +180,11 @@ __device__ __forceinline__ void wgmma(float* d, const uint32_t (&a)[4], uint64_t
 template <int kRows>
 __device__ __forceinline__ void wgmma_int8(int* d, uint64_t a, uint64_t b) {
   BNB_WIDTHS(BNB_WGMMA_INT8);
+  if constexpr (constexpr int lowest = kRows & -kRows; lowest != kRows) {
+    constexpr int rest = kRows - lowest;
+    wgmma_int8<rest>(d, a, b);
+    wgmma_int8<lowest>(d + rest / 2, a, b + rest * 128 / 16);
+  }
 }
 // clang-format on
 

@@ -24,6 +24,15 @@ double wgmma_time(const Product4& args, const WgmmaShape& shape, int64_t tiles, 
   return time + 1 + times(pieces * rows * shape.features, 2.5e-6) + times(ceil_div(steps, block_steps), 0.15);
 }
 
+// Clock cycles for each column of the busiest multiprocessor's tiles, which wait for L2 or the tensor cores.
+double int8_cost(const Gpu& gpu, const ProductInt8& args, const WgmmaShape& shape) {
+  const auto [rows, features] = shape;
+  const int64_t tiles = ceil_div(args.m, rows) * ceil_div(args.n, features);
+  const auto bytes = double(lesser(rows, args.m) + features);
+  const double one_tile = std::max(bytes / 48, rows * features / 4096.0) + 0.5;
+  return std::max(double(ceil_div(tiles, gpu.multiprocessors)) * one_tile, double(tiles) * bytes / 4000);
+}
+
 }  // namespace
 
 WgmmaChoice best_wgmma(const Gpu& gpu, const Product4& args) {
@@ -44,6 +53,16 @@ WgmmaChoice best_wgmma(const Gpu& gpu, const Product4& args) {
       if (ways > 1) consider(ceil_div(steps, ways));
     }
     if (may_stagger) consider(ceil_div(tiles * steps, gpu.multiprocessors));
+  }
+  return best;
+}
+
+WgmmaShape best_int8_shape(const Gpu& gpu, const ProductInt8& args) {
+  WgmmaShape best{16, 128};
+  for (const int rows : kInt8WgmmaRows) {
+    for (const WgmmaShape shape : {WgmmaShape{rows, 128}, WgmmaShape{rows, 64}}) {
+      if (rows < 2 * greater(args.m, 16) && int8_cost(gpu, args, shape) < int8_cost(gpu, args, best)) best = shape;
+    }
   }
   return best;
 }

@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads)
   const int first_row = blockIdx.x / across * kFinishTile;
   const int first_feature = blockIdx.x % across * kFinishTile;
   finish_tile<kFinishTile, kFinishTile>(operands, first_row, first_feature, [&](int r, int f) {
-    return sums[int64_t{first_row + r} * operands.n + first_feature + f];
+    return sums[(first_row + r) * (ceil_div(operands.n, 8) * 8) + first_feature + f];
   });
 }
 
@@ -134,25 +134,47 @@ void launch_mma(Context& context, const Int8Operands<T>& operands, bool aligned)
   launch<product_mma_kernel<T, kRows>>(context, {blocks, kThreads}, operands, aligned);
 }
 
+__global__ void __launch_bounds__(kThreads) pad_kernel(ProductInt8 args, Vector<uint32_t, 4>* padded, int64_t count) {
+  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t row = i / ceil_div(args.k, 16);
+  const int64_t column = i % ceil_div(args.k, 16) * 16;
+  const int8_t* from = static_cast<const int8_t*>(args.weight.data) + row * args.k + column;
+  if (i < count) padded[i] = load_ragged<16>(from, row < args.n ? int(args.k - column) : 0);
+}
+
+// A passing copy of the weight, with zeros up to whole units of 8 rows and of 16 bytes.
+PitchedInt8 padded(Context& context, const ProductInt8& args) {
+  PitchedInt8 result{args, ceil_div(args.k, 16) * 16};
+  const int64_t count = ceil_div(args.n, 8) * 8 * result.weight_pitch / 16;
+  result.weight = context.allocate(context, 16 * count);
+  launch<pad_kernel>(context, {unsigned(ceil_div(count, kThreads)), kThreads}, args,
+                     static_cast<Vector<uint32_t, 4>*>(result.weight.data), count);
+  return result;
+}
+
 }  // namespace
 
-void product_int8(Context& context, const ProductInt8& args) {
+void product_int8(Context& context, const ProductInt8& given) {
   const Gpu gpu = use_gpu(context.device);
-  const bool aligned = args.k % 16 == 0 && is_aligned(args.weight, 16);
-  if (aligned && is_aligned(args.input, 16) && fits_resident_int8(gpu, args))
-    return product_int8_resident(context, gpu, args);
+  const bool aligned = given.k % 16 == 0 && is_aligned(given.weight, 16);
+  if (aligned && is_aligned(given.input, 16) && fits_resident_int8(gpu, given))
+    return product_int8_resident(context, gpu, given);
+  const bool few_rows = given.m <= 32;
+  const bool as_it_is = few_rows || (aligned && (gpu.hopper || given.n % 8 == 0));
+  const PitchedInt8 args = as_it_is ? PitchedInt8{given, given.k} : padded(context, given);
 #ifdef BNB_HOPPER
-  if (gpu.hopper && aligned) return product_int8_wgmma(context, gpu, args);
+  if (gpu.hopper && (aligned || !few_rows)) return product_int8_wgmma(context, gpu, args);
 #endif
   with_dtype(args.dtype, [&]<class T>(T) {
     const Int8Operands<T> operands(context, args, gpu.multiprocessors * kRowQuantizerThreads / 32);
     launch_row_quantizer(context, gpu, operands.quantizer);
-    if (args.m <= 32 || !aligned || args.n % 8 != 0) {
+    if (few_rows) {
       return (args.m <= 8    ? launch_mma<T, 8>
               : args.m <= 16 ? launch_mma<T, 16>
                              : launch_mma<T, 32>)(context, operands, aligned);
     }
-    const Buffer sums = context.int8_gemm(context, operands.codes, args.weight, args.m, args.n, args.k);
+    const Buffer sums =
+        context.int8_gemm(context, operands.codes, args.weight, args.m, ceil_div(args.n, 8) * 8, args.weight_pitch);
     const auto blocks = unsigned(ceil_div(args.m, kFinishTile) * ceil_div(args.n, kFinishTile));
     launch<finish_kernel<T>>(context, {blocks, kThreads}, operands, static_cast<const int*>(sums.data));
   });

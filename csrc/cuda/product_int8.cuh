@@ -12,6 +12,10 @@ __device__ __forceinline__ void mma_int8(int (&d)[2], uint32_t a, uint32_t b) {
       : "r"(a), "r"(b));
 }
 
+struct PitchedInt8 : ProductInt8 {
+  int64_t weight_pitch;
+};
+
 template <class T>
 struct Int8Operands {
   RowQuantizer<T> quantizer;
@@ -23,8 +27,9 @@ struct Int8Operands {
   int m;
   int n;
   int k;
+  int weight_pitch;
 
-  Int8Operands(Context& context, const ProductInt8& args, int quantizing_warps)
+  Int8Operands(Context& context, const PitchedInt8& args, int quantizing_warps)
       : quantizer(args.input, args.m, args.k, args.threshold, quantizing_warps),
         weight(static_cast<const int8_t*>(args.weight.data)),
         weight_absmax(static_cast<const float*>(args.absmax.data)),
@@ -32,7 +37,8 @@ struct Int8Operands {
         output(static_cast<T*>(args.output.data)),
         m(int(args.m)),
         n(int(args.n)),
-        k(int(args.k)) {
+        k(int(args.k)),
+        weight_pitch(int(args.weight_pitch)) {
     // No size may depend on the data, so there is room for every column to be an outlier.
     const int64_t most_outliers = ceil_div(args.threshold > 0 ? args.k * kOutlierTerms<T> : 1, 64) * 64;
     const int64_t pitch = ceil_div(args.k, 16) * 16;
@@ -51,7 +57,7 @@ struct Int8Operands {
 
   __device__ __forceinline__ const QuantizedRows& input() const { return quantizer.result; }
   __device__ __forceinline__ const int8_t* weight_row(int feature) const {
-    return weight + int64_t{min(feature, n - 1)} * k;
+    return weight + int64_t{min(feature, n - 1)} * weight_pitch;
   }
   __device__ __forceinline__ float row_step(int row) const { return int8_step(input().absmax[min(row, m - 1)]); }
   __device__ __forceinline__ float feature_step(int feature) const {
@@ -67,8 +73,7 @@ struct Int8Operands {
 bool fits_resident_int8(const Gpu& gpu, const ProductInt8& args);
 void product_int8_resident(Context& context, const Gpu& gpu, const ProductInt8& args);
 
-// The whole grid quantizes the input, and then multiplies. k is a multiple of 16, and the weight is aligned to 16
-// bytes.
-void product_int8_wgmma(Context& context, const Gpu& gpu, const ProductInt8& args);
+// The whole grid quantizes the input, and then multiplies. The weight's rows are aligned to 16 bytes.
+void product_int8_wgmma(Context& context, const Gpu& gpu, const PitchedInt8& args);
 
 }  // namespace bnb::cuda

@@ -1,8 +1,7 @@
 // LLM.int8's product on Hopper, in one launch. First the whole grid quantizes the input.
 // A tile's integer sums then become floats in place, and its outlier columns are a few more steps, in bf16.
-#include <bit>
-
 #include "cuda/hopper.cuh"
+#include "cuda/hopper_costs.h"
 #include "cuda/product_int8.cuh"
 
 namespace bnb::cuda {
@@ -284,11 +283,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <class T, int kRows>
-void launch_tiles(Context& context, const Gpu& gpu, const ProductInt8& args, int features) {
+void launch_tiles(Context& context, const Gpu& gpu, const PitchedInt8& args, int features) {
   const Int8Operands<T> operands(context, args, gpu.multiprocessors * kThreads / 32);
   const QuantizedRows& input = operands.quantizer.result;
-  const Matrices matrices{describe_matrix(operands.weight, args.n, args.k, features, kDepth),
-                          describe_matrix(input.codes, args.m, args.k, kRows, kDepth),
+  const Matrices matrices{describe_matrix(operands.weight, args.n, args.weight_pitch, features, kDepth),
+                          describe_matrix(input.codes, args.m, input.pitch, kRows, kDepth),
                           describe_matrix(input.outliers.values, args.m, 2 * input.outliers.pitch, kRows, kDepth)};
   const int steps = int(ceil_div(args.k, kDepth));
   const Tiling tiling{features, int(ceil_div(args.n, features)), int(ceil_div(args.m, kRows)), steps};
@@ -300,31 +299,19 @@ void launch_tiles(Context& context, const Gpu& gpu, const ProductInt8& args, int
       matrices, operands, tiling);
 }
 
-// Clock cycles for each column of the busiest multiprocessor's tiles, which wait for L2 or the tensor cores.
-double tile_cost(const Gpu& gpu, const ProductInt8& args, int rows, int features) {
-  const int64_t tiles = ceil_div(args.m, rows) * ceil_div(args.n, features);
-  const double bytes = double(lesser(rows, args.m) + features);
-  const double one_tile = fmax(bytes / 48, rows * features / 4096.0) + 0.5;
-  return fmax(double(ceil_div(tiles, gpu.multiprocessors)) * one_tile, double(tiles) * bytes / 4000);
+template <int kShape = 0>
+void launch_shape(Context& context, const Gpu& gpu, const PitchedInt8& args, const WgmmaShape& shape) {
+  if constexpr (kShape < std::extent_v<decltype(kInt8WgmmaRows)>) {
+    constexpr int kRows = kInt8WgmmaRows[kShape];
+    if (shape.rows != kRows) return launch_shape<kShape + 1>(context, gpu, args, shape);
+    with_dtype(args.dtype, [&]<class T>(T) { launch_tiles<T, kRows>(context, gpu, args, shape.features); });
+  }
 }
 
 }  // namespace
 
-void product_int8_wgmma(Context& context, const Gpu& gpu, const ProductInt8& args) {
-  int best_rows = 16;
-  int best_features = 128;
-  for (int rows = 16; rows <= 256 && rows < 2 * greater(args.m, 16); rows *= 2) {
-    for (const int features : {128, 64}) {
-      if (tile_cost(gpu, args, rows, features) >= tile_cost(gpu, args, best_rows, best_features)) continue;
-      best_rows = rows;
-      best_features = features;
-    }
-  }
-  with_dtype(args.dtype, [&]<class T>(T) {
-    constexpr decltype(&launch_tiles<T, 16>) launchers[] = {
-        launch_tiles<T, 16>, launch_tiles<T, 32>, launch_tiles<T, 64>, launch_tiles<T, 128>, launch_tiles<T, 256>};
-    launchers[std::countr_zero(unsigned(best_rows / 16))](context, gpu, args, best_features);
-  });
+void product_int8_wgmma(Context& context, const Gpu& gpu, const PitchedInt8& args) {
+  launch_shape(context, gpu, args, best_int8_shape(gpu, args));
 }
 
 }  // namespace bnb::cuda

@@ -1,5 +1,6 @@
 // A matrix to and from int8 codes with one scale a row.
 #include "cuda/kernels.h"
+#include "cuda/picks.cuh"
 #include "cuda/rows_int8.cuh"
 
 namespace bnb::cuda {
@@ -15,9 +16,11 @@ __global__ void __launch_bounds__(kThreads) dequantize_rows_kernel(DequantizeRow
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk, element += kThreads * kWidth) {
     if (element >= args.rows * args.columns) return;
-    const auto codes =
-        *reinterpret_cast<const Vector<int8_t, kWidth>*>(static_cast<const int8_t*>(args.codes.data) + element);
-    const float step = int8_step(static_cast<const float*>(args.absmax.data)[element / args.columns]);
+    const int64_t row = element / args.columns;
+    const int64_t source = picked_row(args.picks, row);
+    const auto codes = *reinterpret_cast<const Vector<int8_t, kWidth>*>(static_cast<const int8_t*>(args.codes.data) +
+                                                                        element + (source - row) * args.columns);
+    const float step = int8_step(static_cast<const float*>(args.absmax.data)[source]);
     Vector<T, kWidth> values;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) values[i] = T(float(codes[i]) * step);

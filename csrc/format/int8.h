@@ -19,7 +19,7 @@ BNB_FORMAT uint32_t int8_code_bits(float value, float multiplier) {
 }
 
 // A threshold of 0 means that there are no outliers, and no comparison with NaN is true.
-BNB_FORMAT float outlier_limit(float threshold) { return threshold > 0 ? threshold : float_of(0x7fc00000U); }
+BNB_FORMAT float outlier_limit(float threshold) { return threshold > 0 ? threshold : not_a_number(); }
 
 BNB_FORMAT bool is_outlier(float value, float limit) { return fabsf(value) >= limit; }
 

@@ -76,7 +76,7 @@ BNB_FORMAT Coefficients coefficients_for(Rule rule, const BNB_ARGUMENT Settings&
   c.grad_scale = s.grad_scale;
   c.coupled_decay = coupled ? s.weight_decay : 0.0F;
   c.shrink = coupled ? 1.0F : 1 - lr * s.weight_decay;
-  c.skipped = s.skip_zeros ? 0.0F : float_of(0x7fc00000U);
+  c.skipped = s.skip_zeros ? 0.0F : not_a_number();
   c.random_key = scramble(scramble(scramble(s.seed) + stream) + uint32_t(step));
   if (moment_count(rule) > 1) {
     c.unbias1 = s.bias_correction ? 1 / (1 - powf(s.beta1, t)) : 1.0F;

@@ -48,6 +48,8 @@ BNB_BITWISE uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, 
 BNB_BITWISE float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 #endif
 
+BNB_BITWISE float not_a_number() { return float_of(0x7fc00000U); }
+
 // Never fused with a sum that follows, so that backends agree. CPU and Metal code is built without contraction.
 BNB_FORMAT float rounded_product(float a, float b) {
 #ifdef __CUDA_ARCH__

@@ -30,7 +30,6 @@ struct WindowArguments {
   int64_t first;
   int64_t columns;
   int64_t pitch;
-  bool has_picks;
 };
 
 struct ProductArguments {

@@ -27,7 +27,7 @@ void quantize_8bit(Context& /*context*/, const Quantize& args, Buffer map) {
 
 void dequantize_4bit(Context& /*context*/, const Dequantize4& args) {
   launch("dequantize_4bit", args.dtype, args.rows * ceil_div(args.columns, kSpan), args.weight, args.picks, args.output,
-         WindowArguments{args.first, args.columns, args.pitch, is_given(args.picks)});
+         WindowArguments{args.first, args.columns, args.pitch});
 }
 
 void dequantize_8bit(Context& /*context*/, const Dequantize8& args) {
@@ -59,7 +59,7 @@ void quantize_rows(Context& /*context*/, const QuantizeRows& args) {
 }
 
 void dequantize_rows(Context& /*context*/, const DequantizeRows& args) {
-  launch("dequantize_rows", args.dtype, args.rows, args.codes, args.absmax, args.output,
+  launch("dequantize_rows", args.dtype, args.rows, args.codes, args.absmax, args.picks, args.output,
          RowArguments{args.rows, args.columns, 0});
 }
 

@@ -77,17 +77,18 @@ kernel void quantize_8bit(const device Element* input, const device float* offse
   }
 }
 
-kernel void dequantize_4bit(WEIGHT_PARAMETERS, const device int64_t* picks, device Element* output,
+kernel void dequantize_4bit(WEIGHT_PARAMETERS, PICK_PARAMETERS, device Element* output,
                             const constant WindowArguments& args, TASK_PARAMETERS) {
   const Weight weight = WEIGHT;
   const int64_t spans = ceil_div(args.columns, kSpan);
   const int64_t row = TASK < spans ? 0 : TASK / spans;
   const int64_t column = (TASK - row * spans) * kSpan + lane * kRun;
+  const int64_t source = picked_row(picks, limit, row);
   float decoded[kRun];
-  decode_run(weight, args.first + (args.has_picks ? picks[row] : row) * args.pitch + column, args.columns - column,
-             decoded);
+  decode_run(weight, args.first + greater(source, 0) * args.pitch + column, args.columns - column, decoded);
   for (int i = 0; i < kRun; ++i) {
-    if (column + i < args.columns) output[row * args.columns + column + i] = narrow(decoded[i]);
+    if (column + i < args.columns)
+      output[row * args.columns + column + i] = narrow(source < 0 ? not_a_number() : decoded[i]);
   }
 }
 

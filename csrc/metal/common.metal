@@ -39,6 +39,12 @@ static inline Element narrow(float value) { return Element(value); }
 #define WEIGHT \
   Weight { packed, SCALES, codebook.values }
 
+// Without picks the limit is 0. Metal has no way to fail later, so a row of -1 stands for NaN.
+#define PICK_PARAMETERS const device int64_t *picks, const constant int64_t &limit
+static inline int64_t picked_row(PICK_PARAMETERS, int64_t row) {
+  return limit == 0 ? row : picks[row] >= 0 && picks[row] < limit ? picks[row] : -1;
+}
+
 struct Weight {
   const device uint8_t* packed;
   ScaleView scales;

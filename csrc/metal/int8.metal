@@ -30,11 +30,12 @@ kernel void quantize_rows(const device Element* input, const device uint8_t* out
   }
 }
 
-kernel void dequantize_rows(const device int8_t* codes, const device float* absmax, device Element* output,
-                            const constant RowArguments& args, TASK_PARAMETERS) {
-  const float unit = int8_step(absmax[TASK]);
-  for (int64_t i = TASK * args.columns + lane; i < (TASK + 1) * args.columns; i += kSimdLanes) {
-    output[i] = narrow(float(codes[i]) * unit);
+kernel void dequantize_rows(const device int8_t* codes, const device float* absmax, PICK_PARAMETERS,
+                            device Element* output, const constant RowArguments& args, TASK_PARAMETERS) {
+  const int64_t source = picked_row(picks, limit, TASK);
+  const float unit = source < 0 ? not_a_number() : int8_step(absmax[source]);
+  for (int64_t i = lane; i < args.columns; i += kSimdLanes) {
+    output[TASK * args.columns + i] = narrow(float(codes[greater(source, 0) * args.columns + i]) * unit);
   }
 }
 

@@ -44,6 +44,11 @@ void Arguments::add(const Buffer& buffer) {
   slots_.push_back({skipped == 0 ? tensor : tensor.flatten().slice(0, skipped / tensor.element_size()), {}});
 }
 
+void Arguments::add(const Picks& picks) {
+  add(picks.rows);
+  add(picks.limit);
+}
+
 void Arguments::add(const Scales& scales) {
   for (const Buffer& buffer : {scales.absmax, scales.nested_absmax, scales.nested_map, scales.offset}) add(buffer);
   add(ScaleArguments{scales.block_shift, scales.nested_shift, scales.nested_map.data != nullptr});

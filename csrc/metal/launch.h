@@ -14,6 +14,7 @@ class Arguments {
  public:
   // An absent buffer leaves its slot to another, which the shader does not read there.
   void add(const Buffer& buffer);
+  void add(const Picks& picks);
   void add(const Scales& scales);
   void add(const Weight4& weight);
 

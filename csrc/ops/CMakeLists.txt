@@ -12,7 +12,7 @@ add_library(operators MODULE
   linear_4bit_panels.cpp
   linear_4bit_routes.cpp
   linear_4bit_autograd.cpp
-  embedding_4bit.cpp
+  embedding.cpp
   quantize_int8.cpp
   dequantize_int8.cpp
   linear_int8.cpp

@@ -17,4 +17,4 @@ runs:
       env:
         VERSION: ${{ inputs.version }}
     - shell: bash
-      run: python -m pip install cmake ninja "auditwheel; sys_platform == 'linux'"
+      run: python -m pip install cmake ninja "auditwheel; sys_platform == 'linux'" "patchelf; sys_platform == 'linux'"
