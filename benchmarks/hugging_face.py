@@ -78,7 +78,7 @@ def training_figures(model, lengths: list[int], device: str) -> dict[str, float]
         if device == "cuda":
             torch.cuda.reset_peak_memory_stats()
         tokens = torch.randint(1000, (1, length), device=device)
-        figures[f"step of {length} tokens, ms"] = timing.eager([partial(step, tokens)], device) / 1e3
+        figures[f"step of {length} tokens, ms"] = timing.eager([partial(step, tokens)], device, 3) / 1e3
         figures[f"peak at {length}, GB"] = torch.cuda.max_memory_allocated() / 1e9 if device == "cuda" else None
     return figures
 
@@ -105,7 +105,7 @@ def measure(library: str, args: argparse.Namespace, together, turn) -> dict:
     generate()
     together.wait()
     with turn:
-        row["compiled generate, tokens/s"] = TOKENS / timing.eager([generate], args.device) * 1e6
+        row["compiled generate, tokens/s"] = TOKENS / timing.eager([generate], args.device, 3) * 1e6
         torch.compiler.reset()
         return row | training_figures(model, args.rows, args.device)
 

@@ -41,7 +41,7 @@ def products_4bit(most_rows):
         (35, 200, True, FLOATS[2]),
     ]:
         packed, state = F.quantize_nf4(randn(n, k), compress_statistics=nested)
-        for m in (1, 2, 7, 15, 30, 60, 90, 120, 180, 250):
+        for m in (1, 2, 7, 15, 30, 45, 60, 90, 120, 140, 180, 250):
             if m <= (32 if dtype == torch.float32 else most_rows):
                 bnb_ops.matmul_4bit(randn(m, k, dtype=dtype), packed, state, bias=randn(n, dtype=dtype))
 
@@ -57,7 +57,7 @@ def grouped_products():
 def products_int8(most_rows):
     for (n, k), dtype in zip(((264, 1104), (4304, 144), (35, 75)), FLOATS, strict=True):
         codes, absmax, _ = F.int8_vectorwise_quant(randn(n, k), threshold=3.5)
-        for m in (1, 3, 7, 15, 30, 60, 90, 120, 180, 500):
+        for m in (1, 3, 7, 15, 30, 45, 60, 90, 120, 140, 180, 500):
             if m <= most_rows:
                 torch.ops.bnb.linear_int8(randn(m, k, dtype=dtype), codes, absmax, 3.0, randn(n, dtype=dtype))
 

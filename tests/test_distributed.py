@@ -1,6 +1,7 @@
 """A 4-bit layer with an adapter on two gloo ranks, against one process."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -94,7 +95,9 @@ def one_rank(rank, store):
     with pytest.raises(RuntimeError, match=r"cast from torch\.bfloat16 to torch\.float16"):
         cast(torch.randn(4, 128))
     split_by_outputs_then_inputs(mesh, store.parent / "checkpoint")
+    dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # gloo may abort if the interpreter exits under its threads
 
 
 def test_ddp_fsdp_and_tensor_parallelism_match_one_process(tmp_path):

@@ -62,7 +62,7 @@ def test_a_diffusion_pipeline_draws_saves_and_reloads(cuda, tmp_path, config):
         chosen = {"load_in_8bit": True} if config == "int8" else {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
         model = denoiser("dense", quantization_config=diffusers.BitsAndBytesConfig(**chosen))
         picture = draw(model)
-        assert libraries_of(model) == {"bnb_ops"} and error(picture, draw(denoiser("dense"))) < 0.2
+        assert libraries_of(model) == {"bnb_ops"} and error(picture, draw(denoiser("dense").to(device))) < 0.2
         for name in ("saved", "again"):
             model.save_pretrained(f"{folder}/{name}")
             model = denoiser(name)

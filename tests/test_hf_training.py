@@ -90,20 +90,22 @@ def test_offloading_and_compiling_a_whole_model(device, tmp_path, config):
 
 @configs
 def test_a_model_spills_to_disk_whether_it_is_saved_quantized_or_dense(device, tmp_path, config):
-    save_llama(tmp_path / "llama")
-    save_mixture("mixtral", tmp_path / "mixtral")
+    save_llama(tmp_path / "llama", num_hidden_layers=8)
+    save_mixture("mixtral", tmp_path / "mixtral", num_hidden_layers=8)
     script = """
         folder, device, config = sys.argv[1:]
-        settings = globals()[config](llm_int8_enable_fp32_cpu_offload=True)
-        spill = {"max_memory": {0 if device == "cuda" else "cpu": 480_000}, "offload_folder": f"{folder}/offload"}
+        # What spills is quantized on the CPU, whose mean of the scales may differ from a GPU's in its last bit.
+        nested = {"bnb_4bit_use_double_quant": device == "cpu"}
+        settings = globals()[config](llm_int8_enable_fp32_cpu_offload=True, **nested)
+        tokens = torch.arange(3, 15, device=device)[None]
         for name in ("llama", "mixtral"):
-            model = load(f"{folder}/{name}", device, globals()[config]())
+            model = load(f"{folder}/{name}", device, globals()[config](**nested))
             model.save_pretrained(f"{folder}/saved")
             change_config(f"{folder}/saved", quantization_config=settings.to_dict())
+            room = {0 if device == "cuda" else "cpu": int(0.7 * stored_bytes(model))}
             for source, given in (("saved", None), (name, settings)):
-                spilled = load(f"{folder}/{source}", "auto", given, **spill)
-                assert any(p.is_meta and not p.is_floating_point() for p in spilled.parameters()), spilled.hf_device_map
-                tokens = torch.arange(3, 15, device=device)[None]
+                spilled = load(f"{folder}/{source}", "auto", given, max_memory=room, offload_folder=f"{folder}/offload")
+                assert {p.device.type for p in spilled.parameters() if not p.is_floating_point()} == {device, "meta"}
                 assert all(same_bits(spilled(tokens).logits, logits(model)) for _ in range(2))
     """
     under("bnb_ops", script, tmp_path, device, config)

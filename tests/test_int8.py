@@ -65,7 +65,7 @@ def test_any_shape_and_any_share_of_outliers(capped, dtype, m, n, k, share, thre
 @pytest.mark.parametrize(("n", "k"), [(72, 14336), (17000, 528)])
 def test_long_and_tall_weights(capped, n, k):
     weight, absmax = weights(n, k, capped)
-    for m in (1, 20, 140) if capped == "cpu" else (1, 16, 30, 60, 128, 520, 2600):
+    for m in (1, 20, 140) if capped == "cpu" else (1, 16, 30, 45, 60, 90, 128, 140, 190, 520, 2600):
         check(activations(m, k, 70, capped, torch.bfloat16), weight, absmax, 6.0)
 
 

@@ -72,7 +72,9 @@ def test_any_shape_and_format(capped, dtype, transposed, m, n, k, blocksize, qua
 @pytest.mark.parametrize(("n", "k"), [(264, 14336), (2880, 2880), (17000, 544), (2301, 3072)])
 def test_long_and_tall_weights(capped, n, k):
     packed, state = quantized(n, k, capped)
-    for m in (1, 7, 16, 40) if capped == "cpu" else (1, 2, 3, 4, 7, 12, 16, 24, 40, 64, 96, 128, 160, 256, 520, 1100):
+    for m in (
+        (1, 7, 16, 40) if capped == "cpu" else (1, 2, 3, 4, 7, 12, 16, 24, 40, 64, 96, 128, 140, 160, 256, 520, 1100)
+    ):
         check(
             torch.randn(m, k, device=capped, dtype=torch.bfloat16),
             packed,
@@ -159,8 +161,7 @@ def test_gradients(device, dtype):
     result.mul_(1).backward(grad)
     assert same_bits(x.grad, product(grad, packed, state, transposed=True))
     assert error(bias.grad, grad.double().sum((0, 1))) < torch.finfo(dtype).eps
-    stored = (packed, state.absmax, *state.nested_arguments(256))
-    assert {tensor.data_ptr() for tensor in saved} == {tensor.data_ptr() for tensor in stored}
+    assert [tensor.data_ptr() for tensor in saved] == [packed.data_ptr()]
 
 
 def test_the_bias_alone_can_need_a_gradient(device):

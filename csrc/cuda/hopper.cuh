@@ -137,22 +137,31 @@ __device__ __forceinline__ void pin(int (&registers)[kCount]) {
 #define BNB_D4(c, i) c(d[i]), c(d[(i) + 1]), c(d[(i) + 2]), c(d[(i) + 3])
 #define BNB_D8(c, i) BNB_D4(c, i), BNB_D4(c, (i) + 4)
 #define BNB_D16(c, i) BNB_D8(c, i), BNB_D8(c, (i) + 8)
+#define BNB_D24(c, i) BNB_D16(c, i), BNB_D8(c, (i) + 16)
 #define BNB_D32(c, i) BNB_D16(c, i), BNB_D16(c, (i) + 16)
+#define BNB_D48(c, i) BNB_D32(c, i), BNB_D16(c, (i) + 32)
 #define BNB_D64(c, i) BNB_D32(c, i), BNB_D32(c, (i) + 32)
+#define BNB_D72(c, i) BNB_D64(c, i), BNB_D8(c, (i) + 64)
+#define BNB_D96(c, i) BNB_D64(c, i), BNB_D32(c, (i) + 64)
 #define BNB_D128(c, i) BNB_D64(c, i), BNB_D64(c, (i) + 64)
 #define BNB_TENS(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define BNB_TO9 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
 #define BNB_TO29 BNB_TO9 BNB_TENS(1) BNB_TENS(2)
-#define BNB_TO59 BNB_TO29 BNB_TENS(3) BNB_TENS(4) BNB_TENS(5)
-#define BNB_TO119 BNB_TO59 BNB_TENS(6) BNB_TENS(7) BNB_TENS(8) BNB_TENS(9) BNB_TENS(10) BNB_TENS(11)
+#define BNB_TO39 BNB_TO29 BNB_TENS(3)
+#define BNB_TO59 BNB_TO39 BNB_TENS(4) BNB_TENS(5)
+#define BNB_TO89 BNB_TO59 BNB_TENS(6) BNB_TENS(7) BNB_TENS(8)
+#define BNB_TO119 BNB_TO89 BNB_TENS(9) BNB_TENS(10) BNB_TENS(11)
 // For each width: its list of sums, their operands, and the numbers of the five operands that follow them.
 #define BNB_WIDTHS(X)                                                                                      \
   X(16, "%0,%1,%2,%3,%4,%5,%6,%7", BNB_D8, 8, 9, 10, 11, 12);                                              \
   X(32, BNB_TO9 ",%10,%11,%12,%13,%14,%15", BNB_D16, 16, 17, 18, 19, 20);                                  \
+  X(48, BNB_TO9 BNB_TENS(1) ",%20,%21,%22,%23", BNB_D24, 24, 25, 26, 27, 28);                              \
   X(64, BNB_TO29 ",%30,%31", BNB_D32, 32, 33, 34, 35, 36);                                                 \
+  X(96, BNB_TO39 ",%40,%41,%42,%43,%44,%45,%46,%47", BNB_D48, 48, 49, 50, 51, 52);                         \
   X(128, BNB_TO59 ",%60,%61,%62,%63", BNB_D64, 64, 65, 66, 67, 68);                                        \
+  X(144, BNB_TO59 BNB_TENS(6) ",%70,%71", BNB_D72, 72, 73, 74, 75, 76);                                    \
+  X(192, BNB_TO89 ",%90,%91,%92,%93,%94,%95", BNB_D96, 96, 97, 98, 99, 100);                               \
   X(256, BNB_TO119 ",%120,%121,%122,%123,%124,%125,%126,%127", BNB_D128, 128, 129, 130, 131, 132)
-
 #define BNB_WGMMA_OF(type, n, sums, D, a0, a1, a2, a3, b0)                                                 \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums "}, {%" #a0 ",%"  \
                #a1 ",%" #a2 ",%" #a3 "}, %" #b0 ", 1, 1, 1, 0;"                                            \
@@ -165,26 +174,16 @@ __device__ __forceinline__ void pin(int (&registers)[kCount]) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.s8.s8 {" sums "}, %" #a0 ", %" #b0 ", 1;"   \
                : D("+r", 0) : "l"(a), "l"(b))
 
-// d[64, kRows] += a[64, 16] @ b[kRows, 16].T. Other widths are sums of powers of two.
+// d[64, kRows] += a[64, 16] @ b[kRows, 16].T. kRows is one of the widths above.
 template <class T, int kRows>
 __device__ __forceinline__ void wgmma(float* d, const uint32_t (&a)[4], uint64_t b) {
   BNB_WIDTHS(BNB_WGMMA);
-  if constexpr (constexpr int lowest = kRows & -kRows; lowest != kRows) {
-    constexpr int rest = kRows - lowest;
-    wgmma<T, rest>(d, a, b);
-    wgmma<T, lowest>(d + rest / 2, a, b + rest * 128 / 16);
-  }
 }
 
 // d[64, kRows] += a[64, 32] @ b[kRows, 32].T, with both in shared memory.
 template <int kRows>
 __device__ __forceinline__ void wgmma_int8(int* d, uint64_t a, uint64_t b) {
   BNB_WIDTHS(BNB_WGMMA_INT8);
-  if constexpr (constexpr int lowest = kRows & -kRows; lowest != kRows) {
-    constexpr int rest = kRows - lowest;
-    wgmma_int8<rest>(d, a, b);
-    wgmma_int8<lowest>(d + rest / 2, a, b + rest * 128 / 16);
-  }
 }
 // clang-format on
 

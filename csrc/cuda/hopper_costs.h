@@ -16,7 +16,7 @@ WgmmaChoice best_wgmma(const Gpu& gpu, const Product4& args);
 // The rows of the best tile, for experts that have so many rows on average.
 int best_grouped_rows(double rows_of_expert);
 
-constexpr int kInt8WgmmaRows[] = {16, 32, 64, 96, 128, 192, 256};
+constexpr int kInt8WgmmaRows[] = {16, 32, 48, 64, 96, 128, 144, 192, 256};
 WgmmaShape best_int8_shape(const Gpu& gpu, const ProductInt8& args);
 
 double mma_time(const Gpu& gpu, const Product4& args, const MmaPlan& plan);

@@ -12,7 +12,9 @@ enum class Family { kPanels, kFp32, kMma, kMmaOrWgmma };
 Family choose(const Gpu& gpu, const Product4& args) {
   if (args.transposed || !is_addressable(args.weight.packed.data, args.n, args.k)) return Family::kPanels;
   if (!has_tensor_cores(gpu, args.dtype) || args.k % 32 != 0) {
-    return args.k % 8 == 0 && args.m <= 32 ? Family::kFp32 : Family::kPanels;
+    // Where decoding once, for a GEMM with or without tensor cores, catches up.
+    const int64_t most_rows = has_tensor_cores(gpu, args.dtype) ? 12 : 48;
+    return args.k % 8 == 0 && args.m <= most_rows ? Family::kFp32 : Family::kPanels;
   }
   if (gpu.hopper && args.n % 8 == 0) {
     // With this many rows, decoding once is a small price for cuBLAS's tiles.

@@ -37,8 +37,8 @@ struct WgmmaShape {
   int rows;
   int features;
 };
-constexpr WgmmaShape kWgmmaShapes[] = {{16, 128},  {32, 128},  {64, 128}, {96, 128}, {128, 128},
-                                       {192, 128}, {256, 128}, {32, 64},  {64, 64},  {128, 64}};
+constexpr WgmmaShape kWgmmaShapes[] = {{16, 128},  {32, 128},  {48, 128}, {64, 128}, {96, 128}, {128, 128}, {144, 128},
+                                       {192, 128}, {256, 128}, {32, 64},  {48, 64},  {64, 64},  {96, 64},   {128, 64}};
 struct WgmmaPlan {
   int shape;  // in kWgmmaShapes
   int block_steps;

@@ -80,8 +80,7 @@ void product_4bit_fp32(Context& context, const Product4& args) {
   constexpr decltype(&launch_rows<1>) launchers[] = {launch_rows<1>, launch_rows<2>, launch_rows<3>,
                                                      launch_rows<4>, launch_rows<5>, launch_rows<6>};
   // As few tiles as can be, all about as full.
-  const int most = getenv("MOST") ? atoi(getenv("MOST")) : 6;
-  launchers[ceil_div(args.m, ceil_div(args.m, most)) - 1](context, args);
+  launchers[ceil_div(args.m, ceil_div(args.m, std::ssize(launchers))) - 1](context, args);
 }
 
 }  // namespace bnb::cuda

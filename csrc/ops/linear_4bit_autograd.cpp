@@ -16,9 +16,13 @@ struct Linear4bit : torch::autograd::Function<Linear4bit> {
                             const LinearCall& linear, const Computed& computed) {
     const WeightTensors& weight = linear.weight;
     const ScaleTensors& scales = weight.scales;
-    context->save_for_backward(
-        {weight.packed, scales.absmax, scales.nested_absmax, scales.nested_map, scales.offset, linear.routes});
+    context->save_for_backward({weight.packed, linear.routes});
     auto& saved = context->saved_data;
+    // Not as saved variables: under checkpointing each of those costs three calls into Python.
+    saved["absmax"] = scales.absmax;
+    saved["nested_absmax"] = if_defined(scales.nested_absmax);
+    saved["nested_map"] = if_defined(scales.nested_map);
+    saved["offset"] = if_defined(scales.offset);
     saved["transposed"] = linear.transposed;
     saved["shape"] = weight.shape;
     saved["blocksize"] = weight.blocksize;
@@ -35,14 +39,16 @@ struct Linear4bit : torch::autograd::Function<Linear4bit> {
     if (context->needs_input_grad(0)) {
       const variable_list stored = context->get_saved_variables();
       const std::vector<c10::SymInt> shape = saved["shape"].toSymIntVector();
-      const WeightTensors weight{stored[0],
-                                 {stored[1], stored[2], stored[3], stored[4]},
-                                 shape,
-                                 saved["blocksize"].toInt(),
-                                 saved["quant_type"].toStringView()};
+      const auto nesting = [&](const char* name) { return saved[name].toOptional<at::Tensor>(); };
+      const WeightTensors weight{
+          stored[0],
+          {saved["absmax"].toTensor(), nesting("nested_absmax"), nesting("nested_map"), nesting("offset")},
+          shape,
+          saved["blocksize"].toInt(),
+          saved["quant_type"].toStringView()};
       const auto compute_dtype = saved["compute_dtype"].toOptional<at::ScalarType>();
       // Where routes share an input row, the engine adds up their gradients.
-      results[0] = LinearCall{!saved["transposed"].toBool(), grad, weight, {}, compute_dtype, stored[5]}.dispatch();
+      results[0] = LinearCall{!saved["transposed"].toBool(), grad, weight, {}, compute_dtype, stored[1]}.dispatch();
     }
     if (saved["has_bias"].toBool() && context->needs_input_grad(1)) {
       results[1] = bias_gradient(grad);

@@ -19,8 +19,8 @@ void multiply_by_panels(Call& call, const Product4& product, const Route& route,
   const int64_t even_share = ceil_div(outputs, ceil_div(bytes, route.panel_bytes));
   const int64_t width = lesser(ceil_div(even_share, granule) * granule, outputs);
 
-  const at::Tensor activations = input.to(dtype);
-  const at::Tensor shift = bias.defined() ? bias.to(dtype) : bias;
+  const at::Tensor activations = cast(input, dtype);
+  const at::Tensor shift = cast(bias, dtype);
   const at::Tensor sums = dtype == output.scalar_type() ? output : at::empty(output.sizes(), activations.options());
   const at::Tensor panel = at::empty({width * depth}, activations.options());
 
@@ -38,7 +38,7 @@ void multiply_by_panels(Call& call, const Product4& product, const Route& route,
                            .dtype = route.panel_dtype});
     const at::Tensor factor = product.transposed ? panel.as_strided({depth, count}, {count, 1})
                                                  : panel.as_strided({depth, count}, {1, depth});
-    at::Tensor target = sums.narrow(1, first, count);
+    at::Tensor target = count < outputs ? sums.narrow(1, first, count) : sums;
     if (shift.defined()) {
       at::addmm_out(target, shift.narrow(0, first, count), activations, factor);
     } else {

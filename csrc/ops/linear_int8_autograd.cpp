@@ -24,7 +24,8 @@ struct LinearInt8 : torch::autograd::Function<LinearInt8> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input, const OptionalTensor& bias,
                             const OptionalTensor& master, const LinearInt8Call& linear, const Computed& computed) {
     const bool trains_weight = master && master->requires_grad();
-    context->save_for_backward({linear.weight, linear.absmax, trains_weight ? input : at::Tensor()});
+    context->save_for_backward({linear.weight, trains_weight ? input : at::Tensor()});
+    context->saved_data["absmax"] = linear.absmax;
     context->saved_data["has_bias"] = bias.has_value();
     return computed.output;
   }
@@ -33,9 +34,10 @@ struct LinearInt8 : torch::autograd::Function<LinearInt8> {
     const at::Tensor& grad = grads[0];
     const variable_list saved = context->get_saved_variables();
     variable_list results(5);
-    if (context->needs_input_grad(0)) results[0] = grad.matmul(decoded(saved[0], saved[1], grad.scalar_type()));
+    if (context->needs_input_grad(0))
+      results[0] = grad.matmul(decoded(saved[0], context->saved_data["absmax"].toTensor(), grad.scalar_type()));
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(1)) results[1] = bias_gradient(grad);
-    if (saved[2].defined()) results[2] = as_matrix(grad).t().mm(as_matrix(saved[2]));
+    if (saved[1].defined()) results[2] = as_matrix(grad).t().mm(as_matrix(saved[1]));
     return results;
   }
 };
