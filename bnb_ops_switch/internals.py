@@ -64,13 +64,16 @@ def replace_deserializers(conversions: list[Any], ours: Any) -> None:
             conversion.operations = [ours]
 
 
+def fills_stack(conversion: Any, stacks: tuple[str, ...]) -> bool:
+    return hasattr(conversion, "operations") and conversion.target_patterns[0].endswith(stacks)
+
+
 def forget_conversions(model: Any, deserializer: type, stacks: tuple[str, ...]) -> None:
     """Saving reverses each conversion that loading made. Layers save themselves, and packed stacks cannot be split."""
 
     def reversible(conversion: Any) -> bool:
-        return not hasattr(conversion, "operations") or not (
-            isinstance(conversion.operations[0], deserializer) or conversion.target_patterns[0].endswith(stacks)
-        )
+        deserializes = isinstance(getattr(conversion, "operations", [None])[0], deserializer)
+        return not deserializes and not fills_stack(conversion, stacks)
 
     if conversions := getattr(model, "_weight_conversions", None):
         model._weight_conversions = list(filter(reversible, conversions))

@@ -114,3 +114,34 @@ def test_dense_experts_stay_readable_by_bitsandbytes(device, tmp_path):
     """
     under("bnb_ops", save + read, tmp_path, device)
     under("bitsandbytes", read, tmp_path, device)
+
+
+@pytest.mark.parametrize("config", ["nf4", "int8"])
+def test_experts_that_transformers_4_quantized_apart_load(device, folder, config):
+    script = """
+        import bnb_ops.nn as nn
+        from safetensors.torch import load_file, save_file
+        folder, device, config = sys.argv[1:]
+        for kind in ("mixtral", "qwen3_moe"):
+            source, old = f"{folder}/{kind}", f"{folder}/old"
+            bnb_ops.hf.enable(dense_experts=False)
+            expected = logits(load(source, device, globals()[config](bnb_4bit_use_double_quant=False)))
+            bnb_ops.hf.enable(dense_experts=True)
+            load(source, device, globals()[config](bnb_4bit_use_double_quant=False)).save_pretrained(old)
+            entries = load_file(f"{old}/model.safetensors")
+            for key in [key for key in entries if ".experts." in key and ".experts.3." not in key]:
+                sizes = entries[key].shape[::-1]
+                if config == "int8":
+                    layer = nn.Linear8bitLt(*sizes, False, has_fp16_weights=False)
+                else:
+                    layer = nn.LinearNF4(*sizes, False, compress_statistics=False)
+                layer.weight.data = entries[key]
+                entries |= layer.to("cpu").state_dict(prefix=key.removesuffix("weight"))
+            save_file(entries, f"{old}/model.safetensors")
+
+            model = load(old, device)
+            assert error(logits(model), expected) < 0.02, kind
+            model.save_pretrained(f"{folder}/new")
+            assert same_bits(logits(load(f"{folder}/new", device)), logits(model))
+    """
+    under("bnb_ops", script, folder, device, config)

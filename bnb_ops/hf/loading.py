@@ -59,4 +59,5 @@ class Deserialize(ConversionOps):
         if name not in entries:
             raise ValueError(f"the checkpoint has the statistics of {full_layer_name}, but not its codes")
         data = entries.pop(name)
-        return {full_layer_name: _announce(layer, name, layer._restored(name, data, entries, data.device, clone=False))}
+        weight = layer._restored(name, data, entries, data.device, clone=False).to(data.device)
+        return {full_layer_name: _announce(layer, name, weight)}

@@ -10,7 +10,7 @@ from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 from transformers.quantizers.quantizers_utils import get_module_from_name, should_convert_module
 
-from bnb_ops.hf import experts
+from bnb_ops.hf import experts, separate_experts
 from bnb_ops.hf.experts import QuantizedExperts
 from bnb_ops.hf.loading import Deserialize, Quantize
 from bnb_ops.nn import Int8Params, Linear4bit, Linear8bitLt, Params4bit
@@ -33,6 +33,7 @@ class _Cures(HfQuantizer):
     statistics: tuple[str, ...]  # the keys under a stack's name
     _stack_names: frozenset[str] = frozenset()
     _layer_names: frozenset[str] = frozenset()
+    _has_separate_experts = False
 
     def _convert_experts(self, module: torch.nn.Module) -> torch.dtype:
         """Returns the dtype of the stored codes."""
@@ -48,10 +49,11 @@ class _Cures(HfQuantizer):
     def preprocess_model(self, model: Any, *args: Any, **kwargs: Any) -> None:
         super().preprocess_model(model, *args, **kwargs)
         dense = alias.options["dense_experts"] or self.quantization_config.llm_int8_has_fp16_weight
-        if getattr(model.config, MARK, False) if self.pre_quantized else not dense:
+        self._has_separate_experts = self.pre_quantized and separate_experts.are_in(kwargs.get("checkpoint_files"))
+        if self._has_separate_experts or (getattr(model.config, MARK, False) if self.pre_quantized else not dense):
             for path, module in model.named_modules():
                 names = internals.expert_stacks(module)
-                if names and should_convert_module(path, self.modules_to_not_convert):
+                if names and (self._has_separate_experts or should_convert_module(path, self.modules_to_not_convert)):
                     storage = self._convert_experts(module)
                     self._stack_names |= {_last_two(f"{path}.{name}") for name in names}
                     setattr(model.config, MARK, True)
@@ -82,6 +84,11 @@ class _Cures(HfQuantizer):
         ours = [
             WeightConverter([rf"\b{name}{suffix}" for suffix in suffixes], name, [Deserialize(self)]) for name in stacks
         ]
+        if self._has_separate_experts:
+            stacking = [each for each in conversions if internals.fills_stack(each, tuple(stacks))]
+            return [separate_experts.restacking(each, self) for each in stacking] + [
+                c for c in conversions if c not in stacking
+            ]
         return ours + conversions
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
