@@ -146,7 +146,7 @@ def test_few_rows_need_no_room_for_a_dense_weight(device, m, dtype):
     packed, state = F.quantize_nf4(torch.randn(4096, 4096, device=device, dtype=dtype), compress_statistics=True)
     x = torch.randn(m, 4096, device=device, dtype=dtype)
     product(x, packed, state)  # the first GEMM makes cuBLAS's workspace
-    assert peak_bytes(lambda: product(x, packed, state)) < 4096 * 4096 * 2 * 0.75
+    assert peak_bytes(lambda: product(x, packed, state)) < 4096 * 4096 * dtype.itemsize * 0.75
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -14,6 +14,7 @@ struct RoutedSchedule {
   Routes routes;
   int features;  // of an expert
   int steps;
+  int tile_rows = routes.tile_rows;
 
   struct Place {
     int row_tile;
@@ -27,7 +28,7 @@ struct RoutedSchedule {
   };
 
   __device__ int first_feature(const Place& tile) const { return tile.expert * features + tile.first_feature; }
-  __device__ int first_row(const Place& tile) const { return tile.row_tile * routes.tile_rows; }
+  __device__ int first_row(const Place& tile) const { return tile.row_tile * tile_rows; }
 
   template <class Body>
   __device__ __forceinline__ void for_each_segment(const Body& body) const {
@@ -72,7 +73,7 @@ template <int kShape = 0>
 void launch_shape(Context& context, const Product4& product, const RoutedSchedule& schedule, int blocks) {
   if constexpr (kShape < std::extent_v<decltype(kGroupedWgmmaRows)>) {
     using Tile = WgmmaTile<kGroupedWgmmaRows[kShape], kFeatures>;
-    if (schedule.routes.tile_rows != Tile::kRows) return launch_shape<kShape + 1>(context, product, schedule, blocks);
+    if (schedule.tile_rows != Tile::kRows) return launch_shape<kShape + 1>(context, product, schedule, blocks);
     with_format(product, [&]<class F>(F) {
       launch_wgmma<F, Tile>(context, Operands<typename F::Element>(product), schedule, blocks);
     });

@@ -16,9 +16,9 @@ Family choose(const Gpu& gpu, const Product4& args) {
     const int64_t most_rows = has_tensor_cores(gpu, args.dtype) ? 12 : 48;
     return args.k % 8 == 0 && args.m <= most_rows ? Family::kFp32 : Family::kPanels;
   }
-  if (gpu.hopper && args.n % 8 == 0) {
-    // With this many rows, decoding once is a small price for cuBLAS's tiles.
-    const int64_t most_rows = args.n * args.k <= 8 << 20 ? 8192 : 2048;
+  if (gpu.hopper) {
+    // With this many rows, decoding once is a small price for cuBLAS's tiles, which need aligned outputs.
+    const int64_t most_rows = args.n % 8 != 0 ? 1 << 16 : args.n * args.k <= 8 << 20 ? 8192 : 2048;
     return args.m <= most_rows ? Family::kMmaOrWgmma : Family::kPanels;
   }
   return args.m <= 128 ? Family::kMma : Family::kPanels;
@@ -28,10 +28,13 @@ Family choose(const Gpu& gpu, const Product4& args) {
 
 Route route_4bit(Context& context, const Product4& args) {
   const Gpu gpu = use_gpu(context.device);
+  const bool narrow = has_tensor_cores(gpu, args.dtype);
+  // Few rows are what generation has, and it should not need room for a dense weight. fp32 GEMMs need
+  // wide panels to fill the GPU, so they get half of it.
+  const int64_t small_panel = narrow ? 16 << 20 : greater(16 << 20, 2 * args.n * args.k);
   return {.fused = choose(gpu, args) != Family::kPanels,
-          .panel_dtype = has_tensor_cores(gpu, args.dtype) ? args.dtype : DType::f32,
-          // Few rows are what generation has, and it should not need room for a dense weight.
-          .panel_bytes = args.m <= 128 ? 16 << 20 : 512 << 20};
+          .panel_dtype = narrow ? args.dtype : DType::f32,
+          .panel_bytes = args.m <= 128 ? small_panel : 512 << 20};
 }
 
 void product_4bit(Context& context, const Product4& args) {

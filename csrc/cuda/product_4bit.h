@@ -32,7 +32,7 @@ struct MmaPlan {
 MmaPlan plan_mma(const Gpu& gpu, const Product4& args);
 void product_4bit_mma(Context& context, const Gpu& gpu, const Product4& args, const MmaPlan& plan);
 
-// As above, on Hopper. n is a multiple of 8.
+// As above, on Hopper.
 struct WgmmaShape {
   int rows;
   int features;

@@ -21,10 +21,25 @@ void launch_shape(Context& context, const Gpu& gpu, const Product4& args, const 
   }
 }
 
+__global__ void unpad_kernel(const uint16_t* __restrict__ padded, uint16_t* __restrict__ output, int n) {
+  const int64_t row = blockIdx.x;
+#pragma unroll 4
+  for (int i = blockIdx.y * blockDim.x + threadIdx.x; i < n; i += gridDim.y * blockDim.x) {
+    output[row * n + i] = padded[row * padded_pitch(n) + i];
+  }
+}
+
 }  // namespace
 
 void product_4bit_wgmma(Context& context, const Gpu& gpu, const Product4& args, const WgmmaPlan& plan) {
-  launch_shape(context, gpu, args, plan);
+  const int64_t pitch = padded_pitch(int(args.n));
+  if (pitch == args.n) return launch_shape(context, gpu, args, plan);
+  Product4 padded = args;
+  padded.output = context.allocate(context, 2 * args.m * pitch);
+  launch_shape(context, gpu, padded, plan);
+  launch<unpad_kernel>(context, {dim3(unsigned(args.m), unsigned(lesser(ceil_div(args.n, 1024), 1024))), 256},
+                       static_cast<const uint16_t*>(padded.output.data), static_cast<uint16_t*>(args.output.data),
+                       int(args.n));
 }
 
 }  // namespace bnb::cuda

@@ -64,7 +64,7 @@ __device__ __forceinline__ void load_stages(typename Tile::Shared& shared, const
       auto& stage = shared.stages[ring.stage];
       Barrier& full = shared.full[ring.stage];
       shared.empty[ring.stage].wait(ring.parity ^ 1);
-      full.arrive_expecting(sizeof(stage.activations) + sizeof(stage.weights));
+      full.arrive_expecting(schedule.tile_rows * Tile::kDepth * 2 + sizeof(stage.weights));
       copy_box(stage.weights, matrices.weights, first_feature, k / 2, full);
 #pragma unroll
       for (int box = 0; box < Tile::kDepth / 64; ++box) {
@@ -185,18 +185,20 @@ __device__ __forceinline__ void store_sums(const Sums<Tile>& sums, const Operand
   const int feature = schedule.first_feature(segment.tile) + feature_in_tile<Tile>();
   const int row_in_tile = threadIdx.x % 4 * 2;
   const int row = schedule.first_row(segment.tile) + row_in_tile;
+  const int rows_left = min(schedule.tile_rows - row_in_tile, operands.m - row);
   if (feature >= operands.n) return;
   const auto store = [&](auto* to, int64_t pitch, float bias0, float bias1) {
 #pragma unroll
     for (int i = 0; i < Tile::kRows / 4; ++i) {
       const int down = i / 2 * 8 + i % 2;
       const int sum = i / 2 * 4 + i % 2;
-      if (row + down < operands.m) store_floats<2>(to + down * pitch, {sums[sum] + bias0, sums[sum + 2] + bias1});
+      if (down < rows_left) store_floats<2>(to + down * pitch, {sums[sum] + bias0, sums[sum + 2] + bias1});
     }
   };
   if (segment.end_step - segment.first_step == schedule.tile_steps) {
-    store(operands.output + int64_t{row} * operands.n + feature, operands.n, operands.bias_at(feature),
-          operands.bias_at(feature + 1));
+    const int64_t pitch = padded_pitch(operands.n);
+    store(operands.output + row * pitch + feature, pitch, operands.bias_at(feature),
+          operands.bias_at(min(feature + 1, operands.n - 1)));
   } else {
     float* piece = schedule.piece(blockIdx.x, segment.tile);
     store(piece + row_in_tile * Tile::kFeatures + feature_in_tile<Tile>(), Tile::kFeatures, -0.0F, -0.0F);
@@ -285,7 +287,7 @@ template <class F, class Tile, class Order>
 void launch_wgmma(Context& context, const Operands<typename F::Element>& operands, const Order& schedule, int blocks) {
   const int64_t k = operands.k;
   const WgmmaMatrices matrices{describe_matrix(operands.packed, operands.n, k / 2, Tile::kFeatures, Tile::kDepth / 2),
-                               describe_matrix(operands.input, operands.m, k * 2, Tile::kRows, 128)};
+                               describe_matrix(operands.input, operands.m, k * 2, schedule.tile_rows, 128)};
   const Grid grid{unsigned(blocks), Tile::kThreads, sizeof(typename Tile::Shared), true};
   launch<product_wgmma_kernel<F, Tile, Order>>(context, grid, matrices, operands, schedule);
 }

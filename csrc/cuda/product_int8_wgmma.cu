@@ -39,6 +39,7 @@ struct Matrices {
 
 struct Tiling {
   int features;  // 128, or 64 to occupy more multiprocessors
+  int rows;
   int feature_tiles;
   int row_tiles;
   int steps;
@@ -65,17 +66,18 @@ __device__ __forceinline__ void load_stages(Shared<kRows>& shared, const Matrice
 #pragma unroll 1
     for (int step = 0; step < tiling.steps; ++step, ring.advance()) {
       shared.empty[ring.stage].wait(ring.parity ^ 1);
-      shared.full[ring.stage].arrive_expecting((kRows + tiling.features) * kDepth);
+      shared.full[ring.stage].arrive_expecting((tiling.rows + tiling.features) * kDepth);
       copy_box(shared.stages[ring.stage].weights, matrices.weights, at.y * tiling.features, step * kDepth,
                shared.full[ring.stage]);
-      copy_box(shared.stages[ring.stage].activations, matrices.codes, at.x * kRows, step * kDepth,
+      copy_box(shared.stages[ring.stage].activations, matrices.codes, at.x * tiling.rows, step * kDepth,
                shared.full[ring.stage]);
     }
 #pragma unroll 1
     for (int byte = 0, end = outlier_bytes; byte < end; byte += kDepth, ring.advance()) {
       shared.empty[ring.stage].wait(ring.parity ^ 1);
-      shared.full[ring.stage].arrive_expecting(kRows * kDepth);
-      copy_box(shared.stages[ring.stage].activations, matrices.outliers, at.x * kRows, byte, shared.full[ring.stage]);
+      shared.full[ring.stage].arrive_expecting(tiling.rows * kDepth);
+      copy_box(shared.stages[ring.stage].activations, matrices.outliers, at.x * tiling.rows, byte,
+               shared.full[ring.stage]);
     }
   }
 }
@@ -129,7 +131,8 @@ class OutlierWeights {
 // A thread has features f and f + 8 of pairs of rows.
 template <class T, int kRows>
 __device__ __forceinline__ void store_sums(const float (&sums)[kRows / 2], const Int8Operands<T>& operands,
-                                           int first_row, int feature, const float2& steps, const float2& bias) {
+                                           int first_row, int end_row, int feature, const float2& steps,
+                                           const float2& bias) {
   const int row = first_row + threadIdx.x % 4 * 2;
   const auto result = [&](int i) { return i % 4 < 2 ? sums[i] * steps.x + bias.x : sums[i] * steps.y + bias.y; };
   if constexpr (sizeof(T) == 2) {
@@ -146,7 +149,7 @@ __device__ __forceinline__ void store_sums(const float (&sums)[kRows / 2], const
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
           const uint32_t pair = __byte_perm(odd ? traded : low, odd ? high : traded, r == 0 ? 0x5410 : 0x7632);
-          if (first < operands.n && row + 2 * i + r < operands.m)
+          if (first < operands.n && row + 2 * i + r < end_row)
             *reinterpret_cast<uint32_t*>(to + int64_t{2 * i + r} * operands.n) = pair;
         }
       }
@@ -157,7 +160,7 @@ __device__ __forceinline__ void store_sums(const float (&sums)[kRows / 2], const
   for (int i = 0; i < kRows / 2; ++i) {
     const int m = row + i / 4 * 8 + i % 2;
     const int n = feature + i / 2 % 2 * 8;
-    if (m < operands.m && n < operands.n) operands.output[int64_t{m} * operands.n + n] = T(result(i));
+    if (m < end_row && n < operands.n) operands.output[int64_t{m} * operands.n + n] = T(result(i));
   }
 }
 
@@ -189,7 +192,7 @@ __device__ __forceinline__ void multiply_stages(Shared<kRows>& shared, const Int
     float absmax[kRowsOfLane];
 #pragma unroll
     for (int i = 0; i < kRowsOfLane; ++i)
-      absmax[i] = operands.input().absmax[min(at.x * kRows + 32 * i + lane, operands.m - 1)];
+      absmax[i] = operands.input().absmax[min(at.x * tiling.rows + 32 * i + lane, operands.m - 1)];
     const float2 weight_absmax{operands.weight_absmax[min(feature, operands.n - 1)],
                                operands.weight_absmax[min(feature + 8, operands.n - 1)]};
     const float2 bias{operands.bias_at(feature), operands.bias_at(feature + 8)};
@@ -243,7 +246,7 @@ __device__ __forceinline__ void multiply_stages(Shared<kRows>& shared, const Int
       release(ring.stage);
     }
     __syncwarp();
-    store_sums<T, kRows>(sums, operands, at.x * kRows, feature,
+    store_sums<T, kRows>(sums, operands, at.x * tiling.rows, min(operands.m, (at.x + 1) * tiling.rows), feature,
                          {int8_step(weight_absmax.x), int8_step(weight_absmax.y)}, bias);
   }
 }
@@ -286,11 +289,12 @@ template <class T, int kRows>
 void launch_tiles(Context& context, const Gpu& gpu, const PitchedInt8& args, int features) {
   const Int8Operands<T> operands(context, args, gpu.multiprocessors * kThreads / 32);
   const QuantizedRows& input = operands.quantizer.result;
+  const int rows = even_rows(args.m, kRows);
   const Matrices matrices{describe_matrix(operands.weight, args.n, args.weight_pitch, features, kDepth),
-                          describe_matrix(input.codes, args.m, input.pitch, kRows, kDepth),
-                          describe_matrix(input.outliers.values, args.m, 2 * input.outliers.pitch, kRows, kDepth)};
+                          describe_matrix(input.codes, args.m, input.pitch, rows, kDepth),
+                          describe_matrix(input.outliers.values, args.m, 2 * input.outliers.pitch, rows, kDepth)};
   const int steps = int(ceil_div(args.k, kDepth));
-  const Tiling tiling{features, int(ceil_div(args.n, features)), int(ceil_div(args.m, kRows)), steps};
+  const Tiling tiling{features, rows, int(ceil_div(args.n, features)), int(ceil_div(args.m, kRows)), steps};
   const int64_t units = int64_t{operands.quantizer.slabs} * operands.quantizer.groups;
   const auto blocks =
       unsigned(lesser(gpu.multiprocessors, greater(units, int64_t{tiling.feature_tiles} * tiling.row_tiles)));

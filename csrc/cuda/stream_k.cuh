@@ -19,10 +19,10 @@ struct Schedule {
   int block_steps;
   float* pieces = nullptr;  // [blocks + tiles - 1][tile_rows][tile_features]
 
-  Schedule(int64_t rows, int64_t features, int64_t steps, int tile_rows, int tile_features, int block_steps)
+  Schedule(int64_t rows, int64_t features, int64_t steps, int most_rows, int tile_features, int block_steps)
       : tile_features(tile_features),
-        tile_rows(tile_rows),
-        row_tiles(int(ceil_div(rows, tile_rows))),
+        tile_rows(even_rows(rows, most_rows)),
+        row_tiles(int(ceil_div(rows, most_rows))),
         tiles(row_tiles * int(ceil_div(features, tile_features))),
         tile_steps(int(steps)),
         block_steps(block_steps) {}
@@ -60,12 +60,15 @@ struct Schedule {
   }
 };
 
+// Results are stored up to four at a time.
+__host__ __device__ inline int padded_pitch(int features) { return (features + 3) & ~3; }
+
 template <class T>
 struct Result {
   T* output;
   const T* bias;
   int rows;
-  int features;  // a multiple of 4
+  int features;
 };
 
 constexpr int kGatherThreads = 128;
@@ -87,7 +90,7 @@ __global__ void __launch_bounds__(kGatherThreads, 16) gather_pieces_kernel(Sched
   Vector<float, 4> sums{};
   if (result.bias != nullptr) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] = float(result.bias[feature + i]);
+    for (int i = 0; i < 4; ++i) sums[i] = float(result.bias[min(feature + i, result.features - 1)]);
   }
   // Loads go out in batches: one at a time, each would wait for L2.
   constexpr int kBatch = 4;
@@ -100,7 +103,7 @@ __global__ void __launch_bounds__(kGatherThreads, 16) gather_pieces_kernel(Sched
 #pragma unroll
     for (int i = 0; i < 4 * kBatch; ++i) sums[i % 4] += pieces[i / 4][i % 4];
   }
-  store_floats(result.output + int64_t{row} * result.features + feature, sums);
+  store_floats(result.output + int64_t{row} * padded_pitch(result.features) + feature, sums);
 }
 
 inline void allocate_pieces(Context& context, Schedule& schedule) {
