@@ -39,6 +39,7 @@ def products_4bit(most_rows):
         (8456, 576, False, FLOATS[1]),
         (2301, 1024, True, FLOATS[0]),
         (35, 200, True, FLOATS[2]),
+        (135, 192, True, FLOATS[0]),
     ]:
         packed, state = F.quantize_nf4(randn(n, k), compress_statistics=nested)
         for m in (1, 2, 7, 15, 30, 45, 60, 90, 120, 140, 180, 250):

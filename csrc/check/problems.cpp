@@ -25,7 +25,7 @@ class Data {
   // Multiples of 2^-12 from `low` to `high`.
   Floats draw(int64_t count, int low, int high) {
     Floats drawn(count);
-    for (float& value : drawn) value = float(int(random_() % (4096U * (high - low))) + 4096 * low) / 4096;
+    for (float& value : drawn) value = float(int(uint32_t(random_()) % (4096U * (high - low))) + 4096 * low) / 4096;
     return drawn;
   }
 

@@ -79,22 +79,39 @@ void dequantize_rows(Context& context, const DequantizeRows& args) {
 void product_4bit(Context& context, const Product4& args) {
   const auto in_bf16 = kLevels[active_level].product_4bit_bf16;
   if (in_bf16 != nullptr && args.dtype == DType::bf16 && scale_covers_64(args)) return in_bf16(context, args);
-  run<&Kernels::product_4bit>(context, args);
+  for (int64_t first = 0; first < args.m; first += kMaxFusedRows) {
+    Product4 part = args;
+    part.m = lesser(kMaxFusedRows, args.m - first);
+    part.input.data = static_cast<char*>(args.input.data) + first * args.k * size_of(args.dtype);
+    part.output.data = static_cast<char*>(args.output.data) + first * args.n * size_of(args.dtype);
+    run<&Kernels::product_4bit>(context, part);
+  }
 }
 
 void product_int8(Context& context, const ProductInt8& args) { kLevels[active_level].product_int8(context, args); }
 
+// On AMD's AVX-512 processors torch's fp32 GEMM runs at half the speed of the fused product.
+bool beats_fp32_gemm([[maybe_unused]] int level) {
+#ifdef BNB_X86
+  static const bool intel = is_intel();
+  return !intel && kLevels[level].kernels == &avx512_kernels;
+#else
+  return false;
+#endif
+}
+
 Route route_4bit(Context& context, const Product4& args) {
   const int level = active_level;
   const bool native = args.dtype == DType::bf16 && kLevels[level].fast_bf16_gemm;
-  const int64_t most = native && scale_covers_64(args) ? kLevels[level].fused_bf16_rows : kMaxFusedRows;
+  const int64_t most_in_bf16 = scale_covers_64(args) ? kLevels[level].fused_bf16_rows : kMaxFusedRows;
+  const int64_t most = native ? most_in_bf16 : beats_fp32_gemm(level) ? args.m : kMaxFusedRows;
   // One lane's running sum is too long for fp32 accuracy.
   const int64_t fused_rows = level != 0 ? most : args.dtype != DType::f32 ? 4 : 0;
   return {
       .fused = !args.transposed && args.k % 32 == 0 && args.m <= fused_rows,
       .panel_dtype = native ? DType::bf16 : DType::f32,
       // A panel stays in cache. Panels of columns are wider, so that they read whole cache lines.
-      .panel_bytes = greater(int64_t{context.threads} << 22, args.transposed ? 256 * args.n * (native ? 2 : 4) : 0)};
+      .panel_bytes = greater(int64_t{context.threads} << 21, args.transposed ? 256 * args.n * (native ? 2 : 4) : 0)};
 }
 
 constexpr Backend kBackend{

@@ -10,4 +10,6 @@ int detect_level();
 inline int detect_level() { return 0; }
 #endif
 
+bool is_intel();  // on x86 only
+
 }  // namespace bnb::cpu

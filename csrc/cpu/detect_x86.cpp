@@ -54,6 +54,8 @@ bool has(uint32_t word, uint32_t bits) { return (word & bits) == bits; }
 
 }  // namespace
 
+bool is_intel() { return cpuid(0, 0).ebx == 0x756e6547; }  // "Genu"
+
 int detect_level() {
   enum : int { kScalar, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx };
   constexpr uint32_t fma_osxsave_avx_f16c = 1U << 12 | 1U << 27 | 1U << 28 | 1U << 29;

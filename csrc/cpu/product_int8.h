@@ -40,7 +40,13 @@ class Int8Product {
   };
 
  public:
-  Int8Product(Context& context, const ProductInt8& args) : args_(args), whole_(args.k / Dot::kBytes * Dot::kBytes) {
+  Int8Product(Context& context, const ProductInt8& args)
+      : args_(args), whole_(ceil_div(args.k, Dot::kBytes) * Dot::kBytes) {
+    // A row's last vector runs on into the next rows, where it meets zeros. The last rows are read from a copy.
+    first_copied_ = whole_ == args.k ? args.n : greater(args.n - ceil_div(Dot::kBytes, args.k), 0) / kGroup * kGroup;
+    const int64_t copied = (args.n - first_copied_) * args.k;
+    last_rows_ = allocate<int8_t>(context, copied + Dot::kBytes);
+    memcpy(last_rows_, static_cast<const int8_t*>(args.weight.data) + first_copied_ * args.k, copied);
     codes_ = allocate<int8_t>(context, args.m * args.k);
     absmax_ = allocate<float>(context, args.m);
     auto* is_outlier_column = allocate<uint8_t>(context, args.k);
@@ -95,13 +101,18 @@ class Int8Product {
       outlier_values_[row * outliers_ + i] = i < count ? Scalar::load(input + columns_[i]) : 0.0F;
     }
     int32_t sum = 0;
-    for (int64_t k = 0; k < whole_; ++k) sum += codes_[row * args_.k + k];
+    for (int64_t k = 0; k < args_.k; ++k) sum += codes_[row * args_.k + k];
     code_sums_[row] = uint32_t(sum);
     const int64_t first_row = row / Dot::kTileRows * Dot::kTileRows;
     const int64_t rows = lesser(Dot::kTileRows, args_.m - first_row);
     constexpr int64_t run = kOnTiles ? 4 : Dot::kBytes;
     int8_t* tiled = tiled_codes_ + first_row * whole_ + (row - first_row) * run;
-    for (int64_t k = 0; k < whole_; k += run) memcpy(tiled + k * rows, codes_ + row * args_.k + k, run);
+    int64_t k = 0;
+    for (; k + run <= args_.k; k += run) memcpy(tiled + k * rows, codes_ + row * args_.k + k, run);
+    for (; k < whole_; k += run) {
+      memset(tiled + k * rows, 0, run);
+      if (k < args_.k) memcpy(tiled + k * rows, codes_ + row * args_.k + k, args_.k - k);
+    }
   }
 
   void multiply(int64_t first_feature, int64_t first_row, int64_t rows) const {
@@ -111,7 +122,8 @@ class Int8Product {
     for (int f = 0; f < kGroup; ++f) {
       // Past the last row, the last one is computed again and dropped.
       const int64_t n = lesser(first_feature + f, args_.n - 1);
-      tile.weights[f] = static_cast<const int8_t*>(args_.weight.data) + n * args_.k;
+      tile.weights[f] = n < first_copied_ ? static_cast<const int8_t*>(args_.weight.data) + n * args_.k
+                                          : last_rows_ + (n - first_copied_) * args_.k;
       steps[f] = int8_step(static_cast<const float*>(args_.absmax.data)[n]);
       shifts[f] = args_.bias.data != nullptr ? Scalar::load(static_cast<const T*>(args_.bias.data) + n) : 0.0F;
     }
@@ -128,9 +140,6 @@ class Int8Product {
       }
     }
     for (int64_t r = 0, row = first_row; r < rows; ++r, ++row) {
-      for (int64_t k = whole_; k < args_.k; ++k) {
-        for (int f = 0; f < kGroup; ++f) tile.sums[r][f] += tile.weights[f][k] * codes_[row * args_.k + k];
-      }
       const float step = int8_step(absmax_[row]);
       const uint32_t excess = Dot::kWeightBias * code_sums_[row];
       float results[kGroup];
@@ -191,7 +200,9 @@ class Int8Product {
   }
 
   const ProductInt8& args_;
-  int64_t whole_;  // columns that whole vectors cover
+  int64_t whole_;  // columns, padded to whole vectors
+  int64_t first_copied_;
+  int8_t* last_rows_;
   int8_t* codes_;
   int8_t* tiled_codes_;  // in the order that multiply_codes reads them
   float* absmax_;

@@ -15,7 +15,15 @@ struct Avx2 : X86 {
   static BNB_INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
   static BNB_INLINE Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
   static BNB_INLINE Floats mul(Floats a, Floats b) { return _mm256_mul_ps(a, b); }
-  static BNB_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static BNB_INLINE Floats mul_add(Floats a, Floats b, Floats c) {
+#if defined(__GNUC__) && !defined(__clang__)
+    // Volatile, to keep its place: left to GCC 12, the fused product is a quarter slower.
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "xm"(b));
+    return c;
+#else
+    return _mm256_fmadd_ps(a, b, c);
+#endif
+  }
   static BNB_INLINE void add_sums(const Floats (&v)[4], float* totals) {
     add_halves(_mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3])), totals);
   }

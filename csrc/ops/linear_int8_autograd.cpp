@@ -34,8 +34,11 @@ struct LinearInt8 : torch::autograd::Function<LinearInt8> {
     const at::Tensor& grad = grads[0];
     const variable_list saved = context->get_saved_variables();
     variable_list results(5);
-    if (context->needs_input_grad(0))
-      results[0] = grad.matmul(decoded(saved[0], context->saved_data["absmax"].toTensor(), grad.scalar_type()));
+    if (context->needs_input_grad(0)) {
+      // On most CPUs torch's fp16 product is tens of times slower than its fp32 one.
+      const at::Tensor wide = grad.is_cpu() && grad.scalar_type() == at::kHalf ? grad.to(at::kFloat) : grad;
+      results[0] = wide.matmul(decoded(saved[0], context->saved_data["absmax"].toTensor(), wide.scalar_type()));
+    }
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(1)) results[1] = bias_gradient(grad);
     if (saved[1].defined()) results[2] = as_matrix(grad).t().mm(as_matrix(saved[1]));
     return results;

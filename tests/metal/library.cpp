@@ -80,7 +80,7 @@ MetalKernelFunction* MetalShaderLibrary::getCachedKernelFunctionPtr(const std::s
 }
 
 MetalKernelFunction::MetalKernelFunction(MTLComputePipelineState_t cps_, MTLFunction_t f_) : cps(cps_), func(f_) {}
-MetalKernelFunction::~MetalKernelFunction() = default;
+MetalKernelFunction::~MetalKernelFunction() {}
 uint64_t MetalKernelFunction::getThreadExecutionWidth() const { return stand_in::kLanes; }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
