@@ -58,6 +58,7 @@ def run_python(source, *arguments, check=True, **environment):
     done = subprocess.run(
         [
             sys.executable,
+            "-Xfaulthandler",
             "-P" if sys.version_info >= (3, 11) else "-u",
             "-c",
             textwrap.dedent(source),
@@ -68,7 +69,7 @@ def run_python(source, *arguments, check=True, **environment):
         text=True,
         timeout=900,
     )
-    assert not check or done.returncode == 0, done.stderr[-4000:]
+    assert not check or done.returncode == 0, f"status {done.returncode}: {done.stderr[-4000:]}"
     return done
 
 

@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 
 import bnb_ops
+import bnb_ops_switch
 from bnb_ops._native import kernels
 from support import run_python
 
 
 @pytest.fixture
 def package(tmp_path):
+    shutil.copytree(Path(bnb_ops_switch.__file__).parent, tmp_path / "bnb_ops_switch")
     return shutil.copytree(Path(bnb_ops.__file__).parent, tmp_path / "bnb_ops")
 
 

@@ -28,12 +28,13 @@ Family choose(const Gpu& gpu, const Product4& args) {
 
 Route route_4bit(Context& context, const Product4& args) {
   const Gpu gpu = use_gpu(context.device);
-  const bool narrow = has_tensor_cores(gpu, args.dtype);
-  // Few rows are what generation has, and it should not need room for a dense weight. fp32 GEMMs need
-  // wide panels to fill the GPU, so they get half of it.
-  const int64_t small_panel = narrow ? 16 << 20 : greater(16 << 20, 2 * args.n * args.k);
+  const DType dtype = has_tensor_cores(gpu, args.dtype) ? args.dtype : DType::f32;
+  // Few rows are what generation has, and it should not need room for a dense weight. cuBLAS's fp32 and unaligned
+  // kernels need wide panels to fill the GPU, so they get half of it.
+  const bool wide = dtype == DType::f32 || args.k % 8 != 0;
+  const int64_t small_panel = greater(16 << 20, wide ? args.n * args.k * size_of(dtype) / 2 : 0);
   return {.fused = choose(gpu, args) != Family::kPanels,
-          .panel_dtype = narrow ? args.dtype : DType::f32,
+          .panel_dtype = dtype,
           .panel_bytes = args.m <= 128 ? small_panel : 512 << 20};
 }
 

@@ -116,7 +116,8 @@ class Batches {
       check_tensor(kOp, name, tensor, device, dtype, size, describe);
       if (device.is_meta()) return Buffer{};
       if (tensor.is_contiguous()) return written ? output_buffer(tensor) : input_buffer(tensor);
-      if (written) at::assert_no_internal_overlap(tensor);
+      TORCH_CHECK(!written || at::has_internal_overlap(tensor) != at::MemOverlap::Yes, kOp, ": ", name,
+                  " has elements that share memory, for ", describe());
       return output_buffer(copies_.emplace_back(written ? &tensor : nullptr, tensor.contiguous()).second);
     };
     size_t slot = 0;
