@@ -120,7 +120,7 @@ def test_a_whole_model_trains_under_inductor_with_one_graph_for_every_length(dev
         adapters = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
         model = peft.get_peft_model(load(folder, device, globals()[config](), torch.float32), adapters).train()
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        compiled = torch.compile(model, fullgraph=True, dynamic=True, mode="reduce-overhead")
+        compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
 
         def gradient(model, tokens):
             loss = model(tokens, labels=tokens, use_cache=False).loss
@@ -128,6 +128,7 @@ def test_a_whole_model_trains_under_inductor_with_one_graph_for_every_length(dev
 
         for length in (9, 9, 9, 40):
             tokens = torch.randint(512, (2, length), device=device)
+            torch._dynamo.mark_dynamic(tokens, 1)  # with dynamic=True, torch 2.11 crashes on dense models too
             assert error(gradient(compiled, tokens), gradient(model, tokens)) < (1e-3 if config == "nf4" else 0.03)
         counts = torch._dynamo.utils.counters
         assert counts["stats"]["unique_graphs"] == 1, counts

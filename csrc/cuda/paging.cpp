@@ -11,7 +11,10 @@ namespace {
 #endif
 
 cudaMemLocation location(int device, bool host) {
-  return {host ? cudaMemLocationTypeHost : cudaMemLocationTypeDevice, {device}};
+  cudaMemLocation place{};
+  place.type = host ? cudaMemLocationTypeHost : cudaMemLocationTypeDevice;
+  place.id = device;
+  return place;
 }
 
 }  // namespace
