@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -17,9 +18,11 @@ BUILDS = sys.platform == "linux" and (Path(__file__).parents[1] / "csrc").exists
 @functools.cache
 def built():
     TREE.mkdir(parents=True, exist_ok=True)
-    with FileLock(TREE / "lock"):
-        _cmake.build(Path(__file__).parent / "metal", TREE, TREE, {"BNB_TORCH_ROOT": torch.__path__[0]})
-    return TREE / "lib" / "metal_stand_in.so"
+    library = TREE / "metal_stand_in.loaded.so"
+    # Installing rewrites its file in place, which would crash another worker that has loaded it.
+    with FileLock(TREE / "lock"), tempfile.TemporaryDirectory(dir=TREE) as prefix:
+        _cmake.build(Path(__file__).parent / "metal", TREE, Path(prefix), {"BNB_TORCH_ROOT": torch.__path__[0]})
+        return Path(prefix, "lib", "metal_stand_in.so").replace(library)
 
 
 @contextlib.contextmanager

@@ -22,8 +22,11 @@ add_library(operators MODULE
   paging.cpp
 )
 set_target_properties(operators PROPERTIES OUTPUT_NAME "operators_torch${BNB_TORCH_VERSION}")
-target_include_directories(operators SYSTEM PRIVATE "${BNB_TORCH_ROOT}/include")
-target_link_directories(operators PRIVATE "${BNB_TORCH_ROOT}/lib")
+# pip keeps torch's headers and libraries in its package, and conda in the environment above it.
+find_path(torch_prefix include/ATen/core/Tensor.h REQUIRED NO_CACHE NO_DEFAULT_PATH
+  PATHS "${BNB_TORCH_ROOT}" "${BNB_TORCH_ROOT}/../../../.." "${BNB_TORCH_ROOT}/../../../Library")
+target_include_directories(operators SYSTEM PRIVATE "${torch_prefix}/include")
+target_link_directories(operators PRIVATE "${torch_prefix}/lib")
 target_link_libraries(operators PRIVATE c10 torch_cpu)
 
 # at::parallel_for is inline, and silently serial in a file built without OpenMP. The runtime is torch's own.
