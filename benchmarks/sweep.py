@@ -69,7 +69,7 @@ def _layer_cases(draw: random.Random, s: argparse.Namespace) -> Iterator[Case]:
 
 
 def _other_case(draw: random.Random, s: argparse.Namespace) -> Case:
-    weight = torch.randn(s.n * s.k + 1, device=s.device, dtype=s.dtype)[:-1].view(s.n, s.k)
+    weight = torch.randn(s.n, s.k, device=s.device, dtype=s.dtype)
     four_bit = {"blocksize": s.blocksize, "quant_type": s.quant_type, "compress_statistics": not s.plain}
     picks = torch.randint(s.n, (s.m,), device=s.device)
 

@@ -23,13 +23,6 @@ class _ShardedLinear4bit(Linear4bit):
     style: Any
     bias: Any
 
-    def shard(self, packed: Tensor, state: QuantState) -> Params4bit:
-        size, ranks = state.shape[self.split_dim], self.mesh.size()
-        if size % ranks:
-            raise ValueError(f"a 4-bit weight of shape {list(state.shape)} cannot be split evenly {ranks} ways")
-        part = size // ranks
-        return _as_parameter(*narrow_4bit(packed, state, self.split_dim, part * self.mesh.get_local_rank(), part))
-
     def forward(self, x: Tensor) -> Tensor:
         by_outputs = self.split_dim == 0
         if not isinstance(x, DTensor):
@@ -62,10 +55,15 @@ class _ShardedLinear4bit(Linear4bit):
         state = stored_state(data, {key: whole(value) for key, value in statistics.items()}, device)
         if state.shape != (shape := self._dense_shape(name)):
             raise ValueError(f"it has shape {list(state.shape)}, but the layer's is {list(shape)}")
-        return self.shard(data, state)
+        return _own_slice(data, state, self.mesh, self.split_dim)
 
 
-def _as_parameter(packed: Tensor, state: QuantState) -> Params4bit:
+def _own_slice(packed: Tensor, state: QuantState, mesh: DeviceMesh, split_dim: int) -> Params4bit:
+    size, ranks = state.shape[split_dim], mesh.size()
+    if size % ranks:
+        raise ValueError(f"a 4-bit weight of shape {list(state.shape)} cannot be split evenly {ranks} ways")
+    part = size // ranks
+    packed, state = narrow_4bit(packed, state, split_dim, part * mesh.get_local_rank(), part)
     return Params4bit(packed, False, state, state.blocksize, False, state.quant_type, bnb_quantized=True)
 
 
@@ -80,12 +78,9 @@ def _parallelize(layer: Any, mesh: DeviceMesh, split_dim: int, style: Any) -> to
         torch.distributed.broadcast_object_list(message, group=mesh.get_group(), group_src=style.src_data_rank)
         torch.distributed.broadcast(packed := packed.clone(), group=mesh.get_group(), group_src=style.src_data_rank)
         state = stored_state(packed, message[0], packed.device)
-    settings = {"mesh": mesh, "split_dim": split_dim, "style": style}
-    blank = _ShardedLinear4bit.__new__(_ShardedLinear4bit)
-    vars(blank).update(settings)
-    layer.weight = blank.shard(packed, state)  # which may refuse, before anything is changed
+    layer.weight = _own_slice(packed, state, mesh, split_dim)  # which may refuse, before anything is changed
     layer.__class__ = _ShardedLinear4bit
-    vars(layer).update(settings)
+    vars(layer).update(mesh=mesh, split_dim=split_dim, style=style)
     if layer.bias is not None:
         layout = Shard(0) if split_dim == 0 else Replicate()
         bias = distribute_tensor(layer.bias, mesh, [layout], src_data_rank=style.src_data_rank)

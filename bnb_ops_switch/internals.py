@@ -56,11 +56,15 @@ def mark_initialized(*modules_and_weights: Any) -> None:
         loaded._is_hf_initialized = True
 
 
+def _starts_with(conversion: Any, operation: Any) -> bool:
+    return isinstance(getattr(conversion, "operations", [None])[0], operation)
+
+
 def replace_deserializers(conversions: list[Any], ours: Any) -> None:
     from transformers.integrations.bitsandbytes import Bnb4bitDeserialize, Bnb8bitDeserialize
 
     for conversion in conversions:
-        if isinstance(getattr(conversion, "operations", [None])[0], Bnb4bitDeserialize | Bnb8bitDeserialize):
+        if _starts_with(conversion, Bnb4bitDeserialize | Bnb8bitDeserialize):
             conversion.operations = [ours]
 
 
@@ -72,8 +76,7 @@ def forget_conversions(model: Any, deserializer: type, stacks: tuple[str, ...]) 
     """Saving reverses each conversion that loading made. Layers save themselves, and packed stacks cannot be split."""
 
     def reversible(conversion: Any) -> bool:
-        deserializes = isinstance(getattr(conversion, "operations", [None])[0], deserializer)
-        return not deserializes and not fills_stack(conversion, stacks)
+        return not _starts_with(conversion, deserializer) and not fills_stack(conversion, stacks)
 
     if conversions := getattr(model, "_weight_conversions", None):
         model._weight_conversions = list(filter(reversible, conversions))

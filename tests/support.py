@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import bnb_ops
 
 DATA = Path(__file__).parent / "data"
+COMMAND = "from bnb_ops_switch.cli import main; main()"
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 BLOCKSIZES = [32, 64, 128, 256, 512, 1024, 2048, 4096]
 

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from support import run_python
+from support import COMMAND, run_python
 
-COMMAND = "from bnb_ops_switch.cli import main; main()"
 TREE = """
 import multiprocessing, subprocess, sys
 

@@ -6,9 +6,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from models import change_config, save_llama, save_tokenizer
-from support import run_python, under
-
-COMMAND = "from bnb_ops_switch.cli import main; main()"
+from support import COMMAND, run_python, under
 
 
 @pytest.fixture

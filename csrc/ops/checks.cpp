@@ -9,6 +9,10 @@ void check_float(const char* op, const char* name, at::ScalarType dtype) {
               " must be float32, float16 or bfloat16, not ", dtype);
 }
 
+void check_integer(const char* op, const char* name, at::ScalarType dtype) {
+  TORCH_CHECK(dtype == at::kLong || dtype == at::kInt, op, ": ", name, " must be Long or Int, not ", dtype);
+}
+
 void check_device(const char* op, const char* name, const at::Tensor& tensor, c10::Device device) {
   TORCH_CHECK(tensor.device() == device, op, ": ", name, " is on ", tensor.device(), ", but the first argument is on ",
               device);

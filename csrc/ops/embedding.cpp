@@ -13,8 +13,7 @@ template <class Decode>
 at::Tensor look_up(const char* op, const at::Tensor& indices, c10::SymIntArrayRef shape, at::ScalarType dtype,
                    const Decode& decode) {
   check_float(op, "dtype", dtype);
-  TORCH_CHECK(indices.scalar_type() == at::kLong || indices.scalar_type() == at::kInt, op,
-              ": indices must be Long or Int, not ", indices.scalar_type());
+  check_integer(op, "indices", indices.scalar_type());
   c10::SymDimVector sizes(indices.sym_sizes().begin(), indices.sym_sizes().end());
   sizes.push_back(shape[1]);
   at::Tensor output = at::empty_symint(sizes, indices.options().dtype(dtype));

@@ -43,8 +43,7 @@ c10::SymDimVector check_routes(const LinearCall& linear) {
   const at::Tensor& routes = linear.routes;
   const c10::SymIntArrayRef shape = linear.weight.shape;
   check_device(op, "routes", routes, linear.input.device());
-  TORCH_CHECK(routes.scalar_type() == at::kLong || routes.scalar_type() == at::kInt, op,
-              ": routes must be Long or Int, not ", routes.scalar_type());
+  check_integer(op, "routes", routes.scalar_type());
   TORCH_CHECK(shape[0] <= kMaxExperts, op, ": there can be at most ", kMaxExperts, " experts, not ", shape[0]);
   TORCH_CHECK(routes.sym_numel().maybe_as_int().value_or(0) < 1 << 28, op, ": there must be fewer than 2^28 routes");
   c10::SymDimVector sizes = checked_product_shape(op, linear.input, shape.slice(1), linear.transposed, {});
