@@ -20,6 +20,7 @@ from benchmarks import (
     optimizers,
     quality,
     sweep,
+    sweep_models,
 )
 from bnb_ops._native import kernels
 
@@ -35,6 +36,7 @@ SUITES = {
     "experts-training": (partial(experts.forward, backward=True), [512, 4096], [128]),
     "quality": (quality.quality, [32], [32]),
     "sweep": (sweep.sweep, [], []),
+    "sweep-hugging-face": (sweep_models.sweep, [], []),
     "adamw": (optimizers.adamw, [], []),
     "optimizers": (optimizers.every_rule, [], []),
     "codecs": (codecs.codecs, [], []),
@@ -60,7 +62,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--experts", type=int, default=128, help="their --shapes are width by hidden size")
     parser.add_argument("--top", type=int, default=8, help="experts to a token")
     parser.add_argument("--models", nargs="+", help="Hugging Face names, for quality")
-    parser.add_argument("--draws", type=int, default=60, help="shapes, for sweep")
+    parser.add_argument("--draws", type=int, default=60, help="shapes, for the sweeps")
+    parser.add_argument("--only", help="part of a case's name, for sweep")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--eager", action="store_true", help="wall time, without a CUDA graph")
     parser.add_argument("--peers", nargs="+", default=[], choices=int4_peers.PEERS)

@@ -22,10 +22,6 @@ def dense_experts(args: argparse.Namespace, width: int, hidden: int) -> torch.nn
     return layer
 
 
-def _forward_and_backward(layer: torch.nn.Module, x: torch.Tensor, *routing: torch.Tensor) -> None:
-    torch.autograd.grad(layer(x := x.detach().requires_grad_(), *routing), x, x)
-
-
 def forward(args: argparse.Namespace, backward: bool = False) -> Table:
     from bnb_ops.hf import experts
 
@@ -45,7 +41,7 @@ def forward(args: argparse.Namespace, backward: bool = False) -> Table:
             timer = timing.eager if backward or args.eager else timing.on_device
             times = {}
             for name, layer in {"bnb_ops": ours, "dense": dense}.items():
-                call = partial(_forward_and_backward, layer) if backward else layer
+                call = partial(timing.forward_and_backward, layer) if backward else layer
                 times[name] = timer([partial(call, x, *routing) for routing in routings], args.device)
             reached = sum(len(routes.unique()) for routes, _ in routings) / len(routings)
             flops = 6 * tokens * args.top * width * hidden

@@ -2,17 +2,32 @@
 
 import argparse
 import multiprocessing
+import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
 
 from benchmarks import timing
-from benchmarks.model import LLAMA_8B, SMALL
 from benchmarks.report import Table
 
 LIBRARIES = ("bnb_ops", "bitsandbytes", "dense")
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
+SMALL = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 4, "vocab_size": 4096}
 TOKENS = 64
+NF4 = {
+    "load_in_4bit": True,
+    "bnb_4bit_quant_type": "nf4",
+    "bnb_4bit_use_double_quant": True,
+    "bnb_4bit_compute_dtype": "bfloat16",
+}
+
+
+def llama_config(device: str):
+    from transformers import LlamaConfig
+
+    return LlamaConfig(**(LLAMA_8B if device == "cuda" else SMALL), num_attention_heads=32, num_key_value_heads=8)
 
 
 def random_checkpoint(config) -> dict[str, torch.Tensor]:
@@ -28,25 +43,14 @@ def random_checkpoint(config) -> dict[str, torch.Tensor]:
     return {name: drawn[shape] for name, shape in shapes.items()}
 
 
-def loader(library: str, device: str):
-    from transformers import BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM
+def loader(config, device: str, dtype: torch.dtype, quantization: dict | None):
+    from transformers import BitsAndBytesConfig, LlamaForCausalLM
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    config = LlamaConfig(**(LLAMA_8B if device == "cuda" else SMALL), num_attention_heads=32, num_key_value_heads=8)
-    settings = {
-        "config": config,
-        "state_dict": random_checkpoint(config),
-        "dtype": torch.bfloat16,
-        "device_map": device,
-    }
-    if library != "dense":
-        settings["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype="bfloat16",
-        )
+    settings = {"config": config, "state_dict": random_checkpoint(config), "dtype": dtype, "device_map": device}
+    if quantization:
+        settings["quantization_config"] = BitsAndBytesConfig(**quantization)
     return partial(LlamaForCausalLM.from_pretrained, None, **settings)
 
 
@@ -58,7 +62,7 @@ def generator(model):
     return partial(model.generate, prompt, cache_implementation="static", **settings)
 
 
-def training_figures(model, lengths: list[int], device: str) -> dict[str, float]:
+def trainer(model, autocast: bool):
     import bitsandbytes
     import peft
 
@@ -67,13 +71,17 @@ def training_figures(model, lengths: list[int], device: str) -> dict[str, float]
     optimizer = bitsandbytes.optim.AdamW8bit([p for p in model.parameters() if p.requires_grad])
 
     def step(tokens: torch.Tensor) -> None:
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast(model.device.type, torch.bfloat16, autocast):
             loss = model(tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    figures = {}
+    return step
+
+
+def training_figures(model, lengths: list[int], device: str) -> dict[str, float]:
+    step, figures = trainer(model, autocast=True), {}
     for length in lengths:
         if device == "cuda":
             torch.cuda.reset_peak_memory_stats()
@@ -85,14 +93,7 @@ def training_figures(model, lengths: list[int], device: str) -> dict[str, float]
 
 def measure(library: str, args: argparse.Namespace, together, turn) -> dict:
     """Libraries compile side by side, and are timed one at a time."""
-    if library == "bnb_ops":
-        import bnb_ops
-
-        bnb_ops.hf.enable()
-    import bitsandbytes
-
-    assert bitsandbytes.nn.Linear4bit.__module__.startswith("bnb_ops") == (library == "bnb_ops")
-    load = loader(library, args.device)
+    load = loader(llama_config(args.device), args.device, torch.bfloat16, None if library == "dense" else NF4)
     torch.zeros((), device=args.device)
     together.wait()
     with turn:
@@ -110,21 +111,34 @@ def measure(library: str, args: argparse.Namespace, together, turn) -> dict:
         return row | training_figures(model, args.rows, args.device)
 
 
-def _measure_or_release(library: str, args: argparse.Namespace, together, turn) -> dict:
+def _run_under(library: str, job, args: argparse.Namespace, together, turn):
     try:
-        return measure(library, args, together, turn)
+        if library == "bnb_ops":
+            import bnb_ops
+
+            bnb_ops.hf.enable()
+        import bitsandbytes
+
+        assert bitsandbytes.nn.Linear4bit.__module__.startswith("bnb_ops") == (library == "bnb_ops")
+        return job(library, args, together, turn)
+    except threading.BrokenBarrierError:  # another process has the cause
+        return None
     except BaseException:
         together.abort()
         raise
 
 
-def whole_jobs(args: argparse.Namespace) -> Table:
-    from concurrent.futures import ProcessPoolExecutor
-
-    table = Table("A Llama through transformers and peft")
+def under_each(libraries: tuple[str, ...], job, args: argparse.Namespace) -> list:
+    """`enable()` cannot be undone, so each library has a process. They share a barrier and a lock."""
     context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(LIBRARIES), context) as pool:
-        shared = manager.Barrier(len(LIBRARIES)), manager.Lock()
-        for future in [pool.submit(_measure_or_release, library, args, *shared) for library in LIBRARIES]:
-            table.add(future.result())
+    with context.Manager() as manager, ProcessPoolExecutor(len(libraries), context) as pool:
+        shared = manager.Barrier(len(libraries)), manager.Lock()
+        futures = [pool.submit(_run_under, library, job, args, *shared) for library in libraries]
+        return [future.result() for future in futures]
+
+
+def whole_jobs(args: argparse.Namespace) -> Table:
+    table = Table("A Llama through transformers and peft")
+    for row in under_each(LIBRARIES, measure, args):
+        table.add(row)
     return table

@@ -82,19 +82,14 @@ def _decode_and_multiply(weight: bnb_ops.nn.Params4bit, x: torch.Tensor) -> torc
     return x @ bnb_ops.functional.dequantize_4bit(weight, weight.quant_state).t()
 
 
-def _forward_and_backward(layer: torch.nn.Module, x: torch.Tensor, grad: torch.Tensor) -> None:
-    torch.autograd.grad(layer(x), x, grad)
-
-
 def training(args: argparse.Namespace) -> Table:
     table = Table("Linear4bit forward and backward, eager, µs")
     for n, k in args.shapes:
         layers = contenders(n, k, args)
         for m in args.rows:
-            x = torch.randn(m, k, device=args.device, dtype=args.dtype, requires_grad=True)
-            grad = torch.randn(m, n, device=args.device, dtype=args.dtype)
+            x = torch.randn(m, k, device=args.device, dtype=args.dtype)
             times = {
-                name: timing.eager([partial(_forward_and_backward, layer, x, grad) for layer in group[:4]], args.device)
+                name: timing.eager([partial(timing.forward_and_backward, layer, x) for layer in group[:4]], args.device)
                 for name, group in layers.items()
             }
             times["floor"] = 2 * floor.product(

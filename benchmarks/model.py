@@ -9,10 +9,9 @@ import torch
 
 import bnb_ops
 from benchmarks import layers_4bit, layers_int8, timing
+from benchmarks.hugging_face import llama_config
 from benchmarks.report import Table
 
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
-SMALL = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 4, "vocab_size": 4096}
 TOKENS = 12
 CONTEXT = 256
 
@@ -45,14 +44,11 @@ def captured_per_second(model, batch: int) -> float:
 
 @torch.no_grad()
 def generation(args: argparse.Namespace) -> Table:
-    from transformers import AutoModelForCausalLM, LlamaConfig
+    from transformers import AutoModelForCausalLM
 
     table = Table("Generation, tokens/s")
-    config = LlamaConfig(
-        **(LLAMA_8B if args.device == "cuda" else SMALL), num_attention_heads=32, num_key_value_heads=8
-    )
     with torch.device(args.device):
-        dense = AutoModelForCausalLM.from_config(config, dtype=args.dtype).eval()
+        dense = AutoModelForCausalLM.from_config(llama_config(args.device), dtype=args.dtype).eval()
     converters = {
         "dense": lambda layer: layer,
         "bnb_ops 4-bit": partial(layers_4bit.quantized_layer, bnb_ops, args=args),

@@ -1,5 +1,6 @@
 """Results as a Markdown table, printed row by row."""
 
+import math
 from typing import Any
 
 
@@ -13,6 +14,14 @@ class Table:
             print(f"\n{self.title}\n\n| {' | '.join(row)} |\n|{'---|' * len(row)}")
         self.rows.append(row)
         print(f"| {' | '.join(_cell(value) for value in row.values())} |", flush=True)
+
+
+def ranked(title: str, rows: list[dict[str, Any]]) -> Table:
+    """The worst against bitsandbytes first."""
+    table = Table(title)
+    for row in sorted(rows, key=lambda row: row["× bitsandbytes"] or math.inf):
+        table.add(row)
+    return table
 
 
 def _cell(value: Any) -> str:

@@ -22,6 +22,12 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
+def forward_and_backward(layer: Callable[..., torch.Tensor], x: torch.Tensor, *more: torch.Tensor) -> None:
+    with torch.enable_grad():
+        result = layer(x := x.detach().requires_grad_(), *more)
+        torch.autograd.grad(result, x, result)
+
+
 def eager(calls: Sequence[Call], device: str, seconds: float | None = None) -> float:
     """Median wall time of one call in µs, host cost included."""
     if seconds is None:
