@@ -16,7 +16,7 @@
 namespace bnb {
 
 // Raise it with every change to this file.
-constexpr int kBackendVersion = 2;
+constexpr int kBackendVersion = 3;
 
 enum class DType : int32_t { f32, f16, bf16 };
 
@@ -85,7 +85,7 @@ struct Picks {
 };
 
 // Element (r, c) of the output is element `first + r * pitch + c` of the flat weight. With `picks`, picks[r] is
-// used in place of r.
+// used in place of r. The output is aligned to 16 bytes.
 struct Dequantize4 {
   Weight4 weight;
   int64_t first;
@@ -94,6 +94,7 @@ struct Dequantize4 {
   int64_t pitch;
   Picks picks;
   Buffer output;
+  int64_t output_pitch;
   DType dtype;
 };
 
@@ -136,6 +137,8 @@ struct Route {
   bool fused;
   DType panel_dtype;
   int64_t panel_bytes;
+  int64_t granule = 1;      // the GEMM's sizes are padded to multiples of this
+  bool cuts_depth = false;  // panels are parts of the reduction, not of the outputs; only for fp32 panels
 };
 
 // A matrix to int8 codes and one absmax a row. Outliers count for no absmax, and their whole columns get code 0.
@@ -158,6 +161,18 @@ struct DequantizeRows {
   Buffer output;
   DType dtype;
   Picks picks = {};
+};
+
+// The int32 product of two matrices of codes, to floats. Each has an absmax for a row or a column of it.
+struct DequantizeSums {
+  Buffer sums;
+  Buffer row_absmax;
+  Buffer column_absmax;
+  Buffer bias;  // optional float
+  int64_t rows;
+  int64_t columns;
+  Buffer output;
+  DType dtype;
 };
 
 // output[m, n] = input[m, k] @ weight[n, k].T + bias, with the input quantized but for its outlier columns.
@@ -226,6 +241,7 @@ struct Backend {
   void (*grouped_4bit)(Context&, const Grouped4&);
   void (*quantize_rows)(Context&, const QuantizeRows&);
   void (*dequantize_rows)(Context&, const DequantizeRows&);
+  void (*dequantize_sums)(Context&, const DequantizeSums&);
   void (*product_int8)(Context&, const ProductInt8&);
   void (*optimizer_step)(Context&, const OptimizerStep&);
   Paging paging;

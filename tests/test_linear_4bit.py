@@ -1,5 +1,7 @@
 """The products' results, under the accuracy rule of docs/architecture.md."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -140,13 +142,14 @@ def test_compute_dtype(device):
     assert same_bits(product(x.half(), packed, state, compute_dtype=torch.float32), product(x.half(), packed, state))
 
 
-@pytest.mark.parametrize("m", [1, 2, 8, 32, 128])
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_few_rows_need_no_room_for_a_dense_weight(device, m, dtype):
-    packed, state = F.quantize_nf4(torch.randn(4096, 4096, device=device, dtype=dtype), compress_statistics=True)
-    x = torch.randn(m, 4096, device=device, dtype=dtype)
-    product(x, packed, state)  # the first GEMM makes cuBLAS's workspace
-    assert peak_bytes(lambda: product(x, packed, state)) < 4096 * 4096 * dtype.itemsize * 0.75
+@pytest.mark.parametrize("k", [4096, 4099])
+def test_few_rows_need_no_room_for_a_dense_weight(capped, dtype, k):
+    packed, state = F.quantize_nf4(torch.randn(4096, k, device=capped, dtype=dtype), compress_statistics=True)
+    for m in (1, 2, 8, 32, 128):
+        x = torch.randn(m, k, device=capped, dtype=dtype)
+        product(x, packed, state)  # the first GEMM makes cuBLAS's workspace
+        assert peak_bytes(partial(product, x, packed, state)) < 4096 * 4096 * 2 * 0.75
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

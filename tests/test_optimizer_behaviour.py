@@ -152,6 +152,18 @@ def test_many_small_parameters_share_flat_state_until_a_program_replaces_some(de
             optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
 
 
+def test_a_step_without_some_gradients_leaves_the_state_packed():
+    optimizer = optim.AdamW8bit(params := [parameter_on("cpu") for _ in range(20)])
+    train(optimizer, [0])
+    params[3].grad = None
+    optimizer.step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        train(optimizer, [1])
+    (call,) = (event for event in profile.events() if event.name == "bnb::optimizer_step")
+    assert call.concrete_inputs[-1] is True
+    assert [optimizer.state[parameter]["step"] for parameter in params[2:5]] == [3, 2, 3]
+
+
 def test_state_is_decoded_with_the_map_that_was_stored():
     params = [parameter_on("cpu"), parameter_on("cpu")]
     optimizer = optim.Lion8bit(params)

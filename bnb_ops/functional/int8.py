@@ -87,24 +87,23 @@ def int8_linear_matmul(A: Tensor, B: Tensor, out: Tensor | None = None, dtype: t
         raise ValueError(f"A of shape {list(A.shape)} cannot be multiplied by B of shape {list(B.shape)}")
     if A.is_mps:  # which has no int8 product
         return deliver(A.int() @ B.int().t(), out)
-    rows = A.unsqueeze(0).flatten(0, -2)
-    (m, k), n = rows.shape, len(B)
+    rows = A if A.dim() == 2 else A.unsqueeze(0).flatten(0, -2)
+    (m, k), n = rows.shape, B.shape[0]
+    if A.is_cuda:  # cuBLASLt accepts only some sizes
+        rows, B = _padded(rows, max(0, 17 - m), -k % 16), _padded(B, -n % 8, -k % 16)
+    sums = torch._int_mm(rows.contiguous(), B.contiguous().t())
+    if sums.shape != (m, n):
+        sums = sums[:m, :n].contiguous()
+    return deliver(sums if A.dim() == 2 else sums.view(*A.shape[:-1], n), out)
 
-    def padded(matrix: Tensor, more_rows: int) -> Tensor:  # to what cuBLASLt accepts
-        return torch.nn.functional.pad(matrix, (0, -k % 16, 0, more_rows)) if more_rows or k % 16 else matrix
 
-    sums = torch._int_mm(padded(rows, max(0, 32 - m)).contiguous(), padded(B, -n % 8).contiguous().t())
-    return deliver(sums[:m, :n].reshape(*A.shape[:-1], n), out)
+def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    return torch.constant_pad_nd(matrix, (0, columns, 0, rows)) if rows or columns else matrix
 
 
 def int8_mm_dequant(
     A: Tensor, row_stats: Tensor, col_stats: Tensor, out: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     """Scales the result of `int8_linear_matmul`, to float16."""
-    if A.dtype != torch.int32 or (row_stats.numel(), col_stats.numel()) != (A.shape[:-1].numel(), A.shape[-1]):
-        raise ValueError(
-            f"need int32 sums with a scale for each row and column, not {A.dtype} {list(A.shape)} "
-            f"with {row_stats.numel()} and {col_stats.numel()}"
-        )
-    scaled = A * (row_stats.view(*A.shape[:-1], 1) * (col_stats.flatten() / 127**2))
-    return deliver((scaled if bias is None else scaled + bias).half(), out)
+    scales = row_stats.float(), col_stats.float()
+    return deliver(torch.ops.bnb.dequantize_sums.default(A, *scales, torch.float16, bias), out)

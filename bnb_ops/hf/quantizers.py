@@ -49,11 +49,13 @@ class _Cures(HfQuantizer):
     def preprocess_model(self, model: Any, *args: Any, **kwargs: Any) -> None:
         super().preprocess_model(model, *args, **kwargs)
         dense = alias.options["dense_experts"] or self.quantization_config.llm_int8_has_fp16_weight
-        self._has_separate_experts = self.pre_quantized and separate_experts.are_in(kwargs.get("checkpoint_files"))
+        stacks = {path: names for path, module in model.named_modules() if (names := internals.expert_stacks(module))}
+        if stacks and self.pre_quantized:
+            self._has_separate_experts = separate_experts.are_in(kwargs.get("checkpoint_files"))
         if self._has_separate_experts or (getattr(model.config, MARK, False) if self.pre_quantized else not dense):
-            for path, module in model.named_modules():
-                names = internals.expert_stacks(module)
-                if names and (self._has_separate_experts or should_convert_module(path, self.modules_to_not_convert)):
+            for path, names in stacks.items():
+                if self._has_separate_experts or should_convert_module(path, self.modules_to_not_convert):
+                    module = model.get_submodule(path)
                     storage = self._convert_experts(module)
                     self._stack_names |= {_last_two(f"{path}.{name}") for name in names}
                     setattr(model.config, MARK, True)

@@ -1,7 +1,6 @@
 """From a group's parameters to operator calls. Hundreds of small tensors pass through here at every step."""
 
 from collections import defaultdict
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -41,6 +40,8 @@ def local_tensors(params: list[Any], clipped: bool) -> tuple[list[Tensor], list[
 
 def by_maps(tensors: list[Tensor], grads: list[Tensor], found: list[State]) -> list[Any]:
     """One call takes one pair of maps. They differ between devices, and in state that came with its own."""
+    if len(found) == 1:
+        return [(tensors, grads, found)]
     keys = [(id(state.get("qmap1")), id(state.get("qmap2"))) for state in found]
     if len(set(keys) - {(id(None), id(None))}) <= 1:
         return [(tensors, grads, found)]
@@ -50,17 +51,21 @@ def by_maps(tensors: list[Tensor], grads: list[Tensor], found: list[State]) -> l
     return [map(list, zip(*members, strict=True)) for members in parts.values()]
 
 
-def call_operator(arguments: dict[str, Any], tensors: list[Tensor], grads: list[Tensor], found: list[State]) -> None:
-    def column(key: str, rows: list[State]) -> list[Tensor]:
-        return list(map(itemgetter(key), rows)) if rows and key in rows[0] else []
+def _column(key: str, rows: list[State]) -> list[Tensor]:
+    return [row[key] for row in rows] if rows and key in rows[0] else []
 
+
+def call_operator(arguments: dict[str, Any], tensors: list[Tensor], grads: list[Tensor], found: list[State]) -> None:
     quantized = [state for state in found if "absmax1" in state]
     first = quantized[0] if quantized else {}
     torch.ops.bnb.optimizer_step.default(
         tensors,
         grads,
-        *(column(key, found) for key in ("step", "state1", "state2")),
-        *(column(key, quantized) for key in ("absmax1", "absmax2")),
+        _column("step", found),
+        _column("state1", found),
+        _column("state2", found),
+        _column("absmax1", quantized),
+        _column("absmax2", quantized),
         first.get("qmap1"),
         first.get("qmap2"),
         **arguments,

@@ -17,7 +17,8 @@ KEYS = ("step", "state1", "state2", "absmax1", "absmax2")
 class PackedStates:
     """Each parameter's part follows the one before, with `state1` and `state2` padded to whole blocks."""
 
-    def __init__(self, states: list[State]) -> None:
+    def __init__(self, params: list[Tensor], states: list[State]) -> None:
+        self.params = params
         self.flat = {key: _pack(states, key) for key in KEYS if key in states[0]}
         self._values = _values_of(states)
 

@@ -53,25 +53,9 @@ class PagedAdam(Adam, is_paged=True, keeps=("is_paged",)):
     """With state that the GPU may page out."""
 
 
-class PagedAdam8bit(
-    Adam,
-    optim_bits=8,
-    is_paged=True,
-    keeps=(
-        "optim_bits",
-        "is_paged",
-    ),
-):
+class PagedAdam8bit(Adam, optim_bits=8, is_paged=True, keeps=("optim_bits", "is_paged")):
     """With paged 8-bit state."""
 
 
-class PagedAdam32bit(
-    Adam,
-    optim_bits=32,
-    is_paged=True,
-    keeps=(
-        "optim_bits",
-        "is_paged",
-    ),
-):
+class PagedAdam32bit(Adam, optim_bits=32, is_paged=True, keeps=("optim_bits", "is_paged")):
     """With paged 32-bit state."""

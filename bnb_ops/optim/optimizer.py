@@ -94,7 +94,7 @@ class Optimizer8bit(torch.optim.Optimizer, metaclass=OptimizerType):
             for part, (override, alike) in enumerate(_batches.by_override(params, overrides)):
                 if override:
                     check_settings(self.optimizer_name, settings | override)
-                self._step_alike(alike, settings | override, stream=(number << 8) + part)
+                self._step_alike(alike, settings | override if override else settings, stream=(number << 8) + part)
 
     def _step_alike(self, params: list[Tensor], settings: dict[str, Any], stream: int) -> None:
         rule = rule_of(self.optimizer_name)
@@ -107,11 +107,12 @@ class Optimizer8bit(torch.optim.Optimizer, metaclass=OptimizerType):
                     state.update(states.new_state(tensor, rule, quantized, self.is_paged, settings["max_unorm"] > 0))
         arguments = operator_arguments(rule, settings, stream)
         if stream not in self._packed:
-            self._packed[stream] = PackedStates(found) if PackedStates.suit(tensors, found) else None
+            self._packed[stream] = PackedStates(params, found) if PackedStates.suit(tensors, found) else None
         if (packed := self._packed[stream]) and packed.hold(found):
             _batches.call_operator(arguments | {"packed": True}, tensors, grads, [found[0] | packed.flat])
         else:
-            self._packed[stream] = None  # or it would keep replaced state alive
+            if packed and not packed.hold([self.state.get(parameter, {}) for parameter in packed.params]):
+                self._packed[stream] = None  # or it would keep replaced state alive
             for members in _batches.by_maps(tensors, grads, found):
                 _batches.call_operator(arguments, *members)
         if tensors is not params:

@@ -54,6 +54,8 @@ class GlobalOptimManager:
         self._by_module.setdefault(module, {}).setdefault(param_name, {}).update(_checked(config))
 
     def by_id(self) -> dict[int, dict[str, Any]]:
+        if not self._by_module and not self._by_parameter:  # iterating over them is slow even then
+            return {}
         found = {
             id(getattr(module, name, None)): config
             for module, configs in self._by_module.items()

@@ -99,7 +99,7 @@ Floats decode_and_multiply(Bench& bench, Data& data, const Product4& args, const
   const int64_t outputs = args.transposed ? args.k : args.n;
   const int64_t depth = args.transposed ? args.n : args.k;
   const Buffer decoded = data.magnitudes(count);
-  bench.backend.dequantize_4bit(bench.context, {args.weight, 0, 1, count, 0, {}, decoded, DType::f32});
+  bench.backend.dequantize_4bit(bench.context, {args.weight, 0, 1, count, 0, {}, decoded, 0, DType::f32});
   const Floats weight = data.floats(decoded, count, DType::f32);
   const Floats input = data.floats(args.input, args.m / fan * depth, args.dtype);
   const Floats bias = args.bias.data != nullptr ? data.floats(args.bias, outputs, args.dtype) : Floats(outputs);
@@ -162,11 +162,12 @@ void quantize_8bit(Bench& bench, DType dtype) {
 void dequantize_4bit(Bench& bench, DType dtype) {
   Data data(bench, dtype);
   const Buffer output = data.elements(20'001);
-  bench.backend.dequantize_4bit(bench.context, {data.weight(20'001, 6, true), 0, 1, 20'001, 0, {}, output, dtype});
+  bench.backend.dequantize_4bit(bench.context, {data.weight(20'001, 6, true), 0, 1, 20'001, 0, {}, output, 0, dtype});
   data.record("decoded 4-bit weights", output, 20'001, dtype);
   const Picks picks{data.integers({4, 0, 3}), 5};
-  bench.backend.dequantize_4bit(bench.context, {data.weight(1'000, 5, false), 7, 3, 150, 151, picks, output, dtype});
-  data.record("picked 4-bit rows", output, 450, dtype);
+  bench.backend.dequantize_4bit(bench.context,
+                                {data.weight(1'000, 5, false), 7, 3, 150, 151, picks, output, 153, dtype});
+  data.record("picked 4-bit rows", output, 459, dtype);
 }
 
 void dequantize_8bit(Bench& bench, DType dtype) {
@@ -229,6 +230,16 @@ void dequantize_rows(Bench& bench, DType dtype) {
                             {data.integers({4, 0, 3, 3, 1}), 5}};
   bench.backend.dequantize_rows(bench.context, args);
   data.record("decoded int8 values", args.output, 5'500, dtype);
+}
+
+void dequantize_sums(Bench& bench, DType dtype) {
+  Data data(bench, dtype);
+  // Each of these is two sums.
+  const Buffer sums = data.integers(std::vector<int64_t>(1'665, (int64_t{7'000} << 32) + 30'000));
+  const DequantizeSums args{
+      sums, data.magnitudes(3), data.magnitudes(1'110), data.magnitudes(1'110), 3, 1'110, data.elements(3'330), dtype};
+  bench.backend.dequantize_sums(bench.context, args);
+  data.record("scaled sums", args.output, 3'330, dtype);
 }
 
 void product_int8(Bench& bench, DType dtype) {

@@ -76,6 +76,11 @@ void dequantize_rows(Context& context, const DequantizeRows& args) {
   run<&Kernels::dequantize_rows>(context, args);
 }
 
+void dequantize_sums(Context& context, const DequantizeSums& args) {
+  ask_for_huge_pages(args.output, args.rows * args.columns * size_of(args.dtype));
+  run<&Kernels::dequantize_sums>(context, args);
+}
+
 void product_4bit(Context& context, const Product4& args) {
   const auto in_bf16 = kLevels[active_level].product_4bit_bf16;
   if (in_bf16 != nullptr && args.dtype == DType::bf16 && scale_covers_64(args)) return in_bf16(context, args);
@@ -129,6 +134,7 @@ constexpr Backend kBackend{
     .grouped_4bit = nullptr,
     .quantize_rows = run<&Kernels::quantize_rows>,
     .dequantize_rows = dequantize_rows,
+    .dequantize_sums = dequantize_sums,
     .product_int8 = product_int8,
     .optimizer_step = run<&Kernels::optimizer_step>,
     .paging = {},

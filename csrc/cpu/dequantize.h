@@ -22,7 +22,7 @@ void decode_span(const Weight4& weight, int64_t first, int64_t end, T* output) {
       Scalar::store(output + (i - first), values[code_in_byte(packed[i / 2], i)] * scales[(i >> shift) - first_block]);
     }
   };
-  one_by_one(lesser(end, ceil_div(first, 32) * 32));
+  one_by_one(lesser(end, round_up(first, 32)));
   for (const int64_t whole = end / 32 * 32; i < whole;) {
     const int64_t stop = lesser(whole, ((i >> shift) + 1) << shift);
     const auto table = V::scaled(values, scales[(i >> shift) - first_block]);
@@ -54,7 +54,7 @@ void dequantize_4bit(Context& context, const Dequantize4& args) {
         if (pieces == 1 && args.picks.rows.data == nullptr)
           prefetch_span<V>(args.weight, first + 8 * args.pitch, piece);
         decode_span<V>(args.weight, first, first + lesser(piece, args.columns - column),
-                       output + row * args.columns + column);
+                       output + row * args.output_pitch + column);
       }
     });
   });

@@ -18,6 +18,7 @@ struct Kernels {
   decltype(Backend::product_4bit) product_4bit;
   decltype(Backend::quantize_rows) quantize_rows;
   decltype(Backend::dequantize_rows) dequantize_rows;
+  decltype(Backend::dequantize_sums) dequantize_sums;
   decltype(Backend::optimizer_step) optimizer_step;
 };
 

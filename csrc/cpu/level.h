@@ -13,8 +13,8 @@ namespace {
 
 template <class V>
 constexpr Kernels kernels_for() {
-  return {quantize_4bit<V>, quantize_8bit<V>, dequantize_4bit<V>, dequantize_8bit<V>,
-          product_4bit<V>,  quantize_rows<V>, dequantize_rows<V>, optimizer_step<V>};
+  return {quantize_4bit<V>, quantize_8bit<V>,   dequantize_4bit<V>, dequantize_8bit<V>, product_4bit<V>,
+          quantize_rows<V>, dequantize_rows<V>, dequantize_sums<V>, optimizer_step<V>};
 }
 
 }  // namespace

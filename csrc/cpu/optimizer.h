@@ -138,13 +138,14 @@ class Stepper {
 
   template <class State>
   static State* state_at(const StepTensor& tensor, int moment, int64_t first) {
-    if (is_state2(kRule, moment)) return static_cast<State*>(tensor.state2.data) + first;
-    return static_cast<State*>(tensor.state1.data) + moment * tensor.count + first;
+    const Buffer& state = is_state2(kRule, moment) ? tensor.state2 : tensor.state1;
+    return static_cast<State*>(state.data) + moment_start(kRule, moment, tensor.count) + first;
   }
 
   static float& absmax_at(const StepTensor& tensor, int moment, int64_t first) {
-    if (is_state2(kRule, moment)) return static_cast<float*>(tensor.absmax2.data)[first / kStateBlock];
-    return static_cast<float*>(tensor.absmax1.data)[moment * ceil_div(tensor.count, kStateBlock) + first / kStateBlock];
+    const Buffer& absmax = is_state2(kRule, moment) ? tensor.absmax2 : tensor.absmax1;
+    const int64_t start = moment_start(kRule, moment, ceil_div(tensor.count, kStateBlock));
+    return static_cast<float*>(absmax.data)[start + first / kStateBlock];
   }
 
   const float* map_of(int moment) const {

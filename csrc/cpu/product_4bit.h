@@ -51,7 +51,7 @@ class FusedProduct {
   FusedProduct(Context& context, const Product4& args)
       : args_(args), activations_(allocate<Element>(context, args.m * args.k)) {
     const int64_t deepest = lesser(kMaxDepth, kSlabBytes / (lesser(args.m, kTileRows) * int64_t{sizeof(Element)}));
-    depth_ = ceil_div(ceil_div(args.k, ceil_div(args.k, deepest)), Dot::kStep) * Dot::kStep;
+    depth_ = round_up(even_share(args.k, deepest), Dot::kStep);
   }
 
   void run(Context& context) const {

@@ -40,8 +40,7 @@ class Int8Product {
   };
 
  public:
-  Int8Product(Context& context, const ProductInt8& args)
-      : args_(args), whole_(ceil_div(args.k, Dot::kBytes) * Dot::kBytes) {
+  Int8Product(Context& context, const ProductInt8& args) : args_(args), whole_(round_up(args.k, Dot::kBytes)) {
     // A row's last vector runs on into the next rows, where it meets zeros. The last rows are read from a copy.
     first_copied_ = whole_ == args.k ? args.n : greater(args.n - ceil_div(Dot::kBytes, args.k), 0) / kGroup * kGroup;
     const int64_t copied = (args.n - first_copied_) * args.k;
@@ -78,7 +77,7 @@ class Int8Product {
 
   void run(Context& context) const {
     const int64_t most = lesser(kBlockRows, greater(kBlockBytes / args_.k, Dot::kTileRows));
-    const int64_t block = ceil_div(ceil_div(args_.m, ceil_div(args_.m, most)), Dot::kTileRows) * Dot::kTileRows;
+    const int64_t block = round_up(even_share(args_.m, most), Dot::kTileRows);
     const int64_t grain = 4 * kElementsPerTask / (kGroup * args_.k * args_.m);
     parallel_for(context, ceil_div(args_.n, kGroup), grain, [&](int64_t begin, int64_t end) {
       const auto multiply_all = [&](const auto&... /*scope*/) {

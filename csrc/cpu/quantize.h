@@ -22,7 +22,7 @@ void rank_blocks(Context& context, const Quantize& args, const Tree& tree, const
     for (int64_t first = begin * kRun; first < end * kRun; first += kRun) {
       const int64_t count = lesser(kRun, args.count - first);
       const int64_t blocks = ceil_div(count, blocksize);
-      const int64_t padded = ceil_div(blocks * blocksize, 64) * 64;
+      const int64_t padded = round_up(blocks * blocksize, 64);
       const T* input = static_cast<const T*>(args.input.data) + first;
       float* absmax = static_cast<float*>(args.absmax.data) + (first >> args.block_shift);
 
@@ -56,7 +56,7 @@ void rank_blocks(Context& context, const Quantize& args, const Tree& tree, const
 template <class V>
 void search_scales(const CutTree<V, 4>& tree, const Codebook4& codebook, int block_shift, const float* values,
                    int64_t blocks, float* scales) {
-  const int64_t padded = ceil_div(blocks << block_shift, 64) * 64;
+  const int64_t padded = round_up(blocks << block_shift, 64);
   float value_of_rank[16];
   for (int rank = 0; rank < 16; ++rank) value_of_rank[rank] = codebook.values[codebook.code_of_rank[rank]];
   alignas(64) float units[kRun];

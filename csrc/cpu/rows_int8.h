@@ -65,22 +65,42 @@ void quantize_rows(Context& context, const QuantizeRows& args) {
   });
 }
 
-template <class V>
-void dequantize_rows(Context& context, const DequantizeRows& args) {
+// `decode(row, first column, count, floats)` makes a piece of the output.
+template <class V, class Arguments, class Decode>
+void fill_rows(Context& context, const Arguments& args, const Decode& decode) {
   with_dtype(args.dtype, [&]<class T>(T) {
     parallel_for(context, args.rows, kElementsPerTask / args.columns, [&](int64_t begin, int64_t end) {
       float values[kRowPiece];
       for (int64_t row = begin; row < end; ++row) {
-        const int64_t source = picked_row(args.picks, row);
-        const float step = int8_step(static_cast<const float*>(args.absmax.data)[source]);
         for (int64_t first = 0; first < args.columns; first += kRowPiece) {
           const int64_t count = lesser(kRowPiece, args.columns - first);
-          const int8_t* codes = static_cast<const int8_t*>(args.codes.data) + source * args.columns + first;
-          for (int64_t i = 0; i < count; ++i) values[i] = float(codes[i]) * step;
+          decode(row, first, count, values);
           store_floats<V>(values, count, static_cast<T*>(args.output.data) + row * args.columns + first);
         }
       }
     });
+  });
+}
+
+template <class V>
+void dequantize_rows(Context& context, const DequantizeRows& args) {
+  fill_rows<V>(context, args, [&](int64_t row, int64_t first, int64_t count, float* __restrict values) {
+    const int64_t source = picked_row(args.picks, row);
+    const float step = int8_step(static_cast<const float*>(args.absmax.data)[source]);
+    const int8_t* codes = static_cast<const int8_t*>(args.codes.data) + source * args.columns + first;
+    for (int64_t i = 0; i < count; ++i) values[i] = float(codes[i]) * step;
+  });
+}
+
+template <class V>
+void dequantize_sums(Context& context, const DequantizeSums& args) {
+  fill_rows<V>(context, args, [&](int64_t row, int64_t first, int64_t count, float* __restrict values) {
+    const int32_t* sums = static_cast<const int32_t*>(args.sums.data) + row * args.columns + first;
+    const float of_row = static_cast<const float*>(args.row_absmax.data)[row];
+    const float* of_columns = static_cast<const float*>(args.column_absmax.data) + first;
+    for (int64_t i = 0; i < count; ++i) values[i] = scaled_sum(sums[i], of_row, of_columns[i]);
+    if (args.bias.data == nullptr) return;
+    for (int64_t i = 0; i < count; ++i) values[i] += static_cast<const float*>(args.bias.data)[first + i];
   });
 }
 

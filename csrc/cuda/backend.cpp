@@ -17,6 +17,7 @@ const bnb::Backend* bnb_backend() {
       .grouped_4bit = grouped_4bit,
       .quantize_rows = quantize_rows,
       .dequantize_rows = dequantize_rows,
+      .dequantize_sums = dequantize_sums,
       .product_int8 = product_int8,
       .optimizer_step = optimizer_step,
       .paging = {allocate_paged, free_paged, prefetch_paged},

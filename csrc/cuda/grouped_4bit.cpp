@@ -18,10 +18,13 @@ void grouped_4bit(Context& context, const Grouped4& args) {
   const Product4& product = args.product;
   const bool addressable = is_addressable(product.weight.packed.data, args.experts * product.n, product.k) &&
                            is_addressable(product.input.data, product.m, product.k);
-  if (!addressable || !has_tensor_cores(gpu, product.dtype) || product.k % 32 != 0)
-    return grouped_4bit_fp32(context, gpu, args);
-
   const double rows = static_cast<double>(product.m) / experts_reached(args);
+  if (!addressable || !has_tensor_cores(gpu, product.dtype) || product.k % 32 != 0) {
+    if (addressable && !product.transposed && rows <= 12 && product.m < 1 << 16)
+      return product_4bit_by_route(context, args);
+    return grouped_4bit_fp32(context, gpu, args);
+  }
+
   const bool whole_words = product.n % 8 == 0;
   if (product.transposed) return (whole_words ? grouped_4bit_tiled : grouped_4bit_fp32)(context, gpu, args);
   if (!whole_words || rows <= (gpu.hopper ? 9 : 16)) return grouped_4bit_mma(context, gpu, args);

@@ -16,7 +16,7 @@ double step_time(const WgmmaShape& shape) {
 }
 
 double wgmma_time(const Product4& args, const WgmmaShape& shape, int64_t tiles, int64_t steps, int64_t block_steps) {
-  const int64_t rows = ceil_div(args.m, ceil_div(args.m, shape.rows));
+  const int64_t rows = even_share(args.m, shape.rows);
   const double from_l2 = times(tiles * steps * kStep * (2 * rows + shape.features / 2), 1 / 7.6e6);
   const double time = 1.7 + std::max({times(block_steps, step_time(shape)), 1.5 * memory_time(args), from_l2});
   if (block_steps % steps == 0) return time;
@@ -28,7 +28,7 @@ double wgmma_time(const Product4& args, const WgmmaShape& shape, int64_t tiles, 
 double int8_cost(const Gpu& gpu, const ProductInt8& args, const WgmmaShape& shape) {
   const auto [rows, features] = shape;
   const int64_t tiles = ceil_div(args.m, rows) * ceil_div(args.n, features);
-  const auto bytes = double(ceil_div(args.m, ceil_div(args.m, rows)) + features);
+  const auto bytes = double(even_share(args.m, rows) + features);
   const double one_tile = std::max(bytes / 48, rows * features / 4096.0) + 0.5;
   return std::max(double(ceil_div(tiles, gpu.multiprocessors)) * one_tile, double(tiles) * bytes / 5200);
 }

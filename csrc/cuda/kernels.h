@@ -14,6 +14,7 @@ void product_4bit(Context& context, const Product4& args);
 void grouped_4bit(Context& context, const Grouped4& args);
 void quantize_rows(Context& context, const QuantizeRows& args);
 void dequantize_rows(Context& context, const DequantizeRows& args);
+void dequantize_sums(Context& context, const DequantizeSums& args);
 void product_int8(Context& context, const ProductInt8& args);
 void optimizer_step(Context& context, const OptimizerStep& args);
 

@@ -81,9 +81,6 @@ void with_dtype(DType dtype, const Body& body) {
   dtype == DType::f32 ? body(float{}) : with_16bit_dtype(dtype, body);
 }
 
-// Rows are shared evenly among as few tiles as hold them. Hopper's copy engine is slow on rows past a matrix's end.
-inline int even_rows(int64_t rows, int most) { return int(ceil_div(rows, ceil_div(rows, most))); }
-
 inline bool is_aligned(const Buffer& buffer, uintptr_t bytes) {
   return reinterpret_cast<uintptr_t>(buffer.data) % bytes == 0;
 }

@@ -55,14 +55,7 @@ __device__ __forceinline__ StateMaps& load_maps(const Batch& batch) {
   return maps;
 }
 
-__device__ __forceinline__ float2 warp_sum(float2 value) {
-#pragma unroll
-  for (int lanes = 16; lanes > 0; lanes /= 2) {
-    value.x += __shfl_xor_sync(kAllLanes, value.x, lanes);
-    value.y += __shfl_xor_sync(kAllLanes, value.y, lanes);
-  }
-  return value;
-}
+__device__ __forceinline__ float2 warp_sums(float2 value) { return {warp_sum(value.x), warp_sum(value.y)}; }
 
 template <class T, Rule kRule, bool kQuantized>
 __global__ void __launch_bounds__(kThreads, 2) measure_kernel(const __grid_constant__ Batch batch) {
@@ -81,10 +74,10 @@ __global__ void __launch_bounds__(kThreads, 2) measure_kernel(const __grid_const
             if (block.has(i)) squares.y += direction * direction;
           }
         });
-    squares = warp_sum(squares);
+    squares = warp_sums(squares);
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = squares;
     __syncthreads();
-    squares = warp_sum(threadIdx.x < kWarps ? of_warp[threadIdx.x] : float2{});
+    squares = warp_sums(threadIdx.x < kWarps ? of_warp[threadIdx.x] : float2{});
     if (threadIdx.x == 0) batch.squares[blockIdx.x + index] = squares;
     __syncthreads();
   });
@@ -97,7 +90,7 @@ __device__ __forceinline__ float clipping_of(const Batch& batch, int index) {
     squares.x += batch.squares[part + index].x;
     squares.y += batch.squares[part + index].y;
   }
-  squares = warp_sum(squares);
+  squares = warp_sums(squares);
   return clipping_factor(batch.settings.max_unorm, squares.x, squares.y);
 }
 
@@ -161,7 +154,7 @@ void launch_batch(Context& context, const Gpu& gpu, Batch& batch) {
   const int64_t blocks = batch.first_blocks[batch.count];
   // 8-bit state wants long runs, to repay filling the tables. Short ones balance better.
   const int64_t shares = gpu.multiprocessors * (kQuantized ? 2 : 16);
-  batch.run = lesser(ceil_div(ceil_div(blocks, shares), kWarps) * kWarps, (1 << 30) / kStateBlock);
+  batch.run = lesser(round_up(ceil_div(blocks, shares), kWarps), (1 << 30) / kStateBlock);
   const Grid grid{unsigned(ceil_div(blocks, batch.run)), kThreads, kQuantized ? int(sizeof(StateMaps)) : 0};
   if constexpr (can_clip(kRule)) {
     if (batch.settings.max_unorm > 0) {
@@ -177,7 +170,7 @@ void launch_batch(Context& context, const Gpu& gpu, Batch& batch) {
 
 void optimizer_step(Context& context, const OptimizerStep& args) {
   const Gpu gpu = use_gpu(context.device);
-  const int64_t batch_size = ceil_div(args.tensor_count, ceil_div(args.tensor_count, Batch::kCapacity));
+  const int64_t batch_size = even_share(args.tensor_count, Batch::kCapacity);
   for (int64_t first = 0; first < args.tensor_count; first += batch_size) {
     Batch batch{.settings = args.settings,
                 .lr = static_cast<const float*>(args.lr.data),

@@ -41,9 +41,8 @@ struct StateArrays {
     grad = static_cast<const T*>(tensor.grad) + first;
 #pragma unroll
     for (int j = 0; j < kMoments; ++j) {
-      const int plane = is_state2(kRule, j) ? 0 : j;
-      states[j] = static_cast<State*>(tensor.state[which(j)]) + plane * tensor.count + first;
-      absmax[j] = tensor.absmax[which(j)] + plane * ceil_div(tensor.count, kStateBlock) + first_block;
+      states[j] = static_cast<State*>(tensor.state[which(j)]) + moment_start(kRule, j, tensor.count) + first;
+      absmax[j] = tensor.absmax[which(j)] + moment_start(kRule, j, ceil_div(tensor.count, kStateBlock)) + first_block;
     }
   }
 

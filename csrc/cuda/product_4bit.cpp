@@ -13,8 +13,8 @@ Family choose(const Gpu& gpu, const Product4& args) {
   if (args.transposed || !is_addressable(args.weight.packed.data, args.n, args.k)) return Family::kPanels;
   if (!has_tensor_cores(gpu, args.dtype) || args.k % 32 != 0) {
     // Where decoding once, for a GEMM with or without tensor cores, catches up.
-    const int64_t most_rows = has_tensor_cores(gpu, args.dtype) ? 12 : 48;
-    return args.k % 8 == 0 && args.m <= most_rows ? Family::kFp32 : Family::kPanels;
+    const int64_t most_rows = (has_tensor_cores(gpu, args.dtype) ? 12 : 48) / (args.k % 8 == 0 ? 1 : 2);
+    return args.m <= most_rows ? Family::kFp32 : Family::kPanels;
   }
   if (gpu.hopper) {
     // With this many rows, decoding once is a small price for cuBLAS's tiles, which need aligned outputs.
@@ -29,13 +29,15 @@ Family choose(const Gpu& gpu, const Product4& args) {
 Route route_4bit(Context& context, const Product4& args) {
   const Gpu gpu = use_gpu(context.device);
   const DType dtype = has_tensor_cores(gpu, args.dtype) ? args.dtype : DType::f32;
-  // Few rows are what generation has, and it should not need room for a dense weight. cuBLAS's fp32 and unaligned
-  // kernels need wide panels to fill the GPU, so they get half of it.
-  const bool wide = dtype == DType::f32 || args.k % 8 != 0;
-  const int64_t small_panel = greater(16 << 20, wide ? args.n * args.k * size_of(dtype) / 2 : 0);
+  // Few rows are what generation has, and it should not need room for a dense weight. cuBLAS's fp32 kernels need all
+  // the outputs at once to fill the GPU.
+  const bool few_rows = args.m <= 128;
+  const bool cuts_depth = few_rows && dtype == DType::f32;
   return {.fused = choose(gpu, args) != Family::kPanels,
           .panel_dtype = dtype,
-          .panel_bytes = args.m <= 128 ? small_panel : 512 << 20};
+          .panel_bytes = few_rows ? greater(16 << 20, cuts_depth ? (args.n + 8) * (args.k + 8) : 0) : 512 << 20,
+          .granule = dtype == DType::f32 ? 1 : 8,
+          .cuts_depth = cuts_depth};
 }
 
 void product_4bit(Context& context, const Product4& args) {

@@ -1,5 +1,7 @@
-// The fused 4-bit product without tensor cores: for fp32 activations, bf16 on sm75, and rows of awkward
+// The fused 4-bit product of few rows without tensor cores: for fp32 activations, bf16 on sm75, and rows of awkward
 // length.
+#include <numeric>
+
 #include "cuda/launch.cuh"
 #include "cuda/product_4bit.h"
 #include "cuda/vectors.cuh"
@@ -11,16 +13,24 @@ constexpr int kWarps = 4;
 constexpr int kFeatures = 4;  // weight rows of a thread block, which share each load of activations
 constexpr int kWidth = 8;     // weights in a word
 
-template <class T, int kRows>
+// A ragged row starts inside a word, `lead` weights in. Rows that are `period` apart have the same lead.
+template <class T, int kRows, bool kRagged>
 __global__ void __launch_bounds__(kWarps * 32)
-    product_fp32_kernel(Product4 args, ScaleView scales, const __grid_constant__ Codebook4 codebook) {
+    product_fp32_kernel(Grouped4 grouped, ScaleView scales, int period, const __grid_constant__ Codebook4 codebook) {
+  const Product4& args = grouped.product;
   __shared__ float values[16];
   __shared__ float partial[kWarps][kRows][kFeatures];
   if (threadIdx.x < 16) values[threadIdx.x] = codebook.values[threadIdx.x];
   __syncthreads();
-  const int64_t first_feature = int64_t{blockIdx.x} * kFeatures;
+  const int apart = kRagged ? period : 1;
+  const int64_t first_feature = int64_t{blockIdx.x / apart} * kFeatures * apart + blockIdx.x % apart;
   const int64_t first_row = blockIdx.y * kRows;
-  const int words = int(args.k / kWidth);
+  const bool routed = kRows == 1 && grouped.routes.data != nullptr;
+  const uint64_t expert = routed ? static_cast<const int64_t*>(grouped.routes.data)[first_row] : 0;
+  const int64_t start = (expert * args.n + first_feature) * args.k;
+  const int lead = kRagged ? int(start % kWidth) : 0;
+  const int words = expert < grouped.experts && first_feature < args.n ? int(ceil_div(lead + args.k, kWidth)) : 0;
+  const int64_t bytes = ceil_div(grouped.experts * args.n * args.k, 2);
 
   float sums[kRows][kFeatures] = {};
 #pragma unroll 2
@@ -29,16 +39,27 @@ __global__ void __launch_bounds__(kWarps * 32)
     float scale[kFeatures];
 #pragma unroll
     for (int f = 0; f < kFeatures; ++f) {
-      const int64_t index = lesser(first_feature + f, args.n - 1) * words + word;
-      const uint32_t codes = static_cast<const uint32_t*>(args.weight.packed.data)[index];
+      const int64_t index =
+          uint64_t(start + (first_feature + f * apart < args.n ? f * apart * args.k : 0)) / kWidth + word;
+      const uint8_t* from = static_cast<const uint8_t*>(args.weight.packed.data) + 4 * index;
+      const uint32_t codes = kRagged && 4 * index + 4 > bytes ? load_ragged<4>(from, int(bytes % 4))[0]
+                                                              : *reinterpret_cast<const uint32_t*>(from);
       scale[f] = block_scale(scales, index * kWidth >> scales.block_shift);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) weights[f][i] = values[codes >> 4 * (i ^ 1) & 15];
     }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const T* row = static_cast<const T*>(args.input.data) + lesser(first_row + r, args.m - 1) * args.k;
-      const auto x = load_floats<kWidth>(row + word * kWidth);
+      const int64_t source = routed ? blockIdx.y / uint32_t(grouped.fan) : lesser(first_row + r, args.m - 1);
+      const T* row = static_cast<const T*>(args.input.data) + source * args.k;
+      const int column = word * kWidth - lead;
+      Vector<float, kWidth> x;
+      if constexpr (kRagged) {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) x[i] = uint32_t(column + i) < uint32_t(args.k) ? float(row[column + i]) : 0.0F;
+      } else {
+        x = load_floats<kWidth>(row + column);
+      }
 #pragma unroll
       for (int f = 0; f < kFeatures; ++f) {
         float dot = 0;
@@ -51,26 +72,31 @@ __global__ void __launch_bounds__(kWarps * 32)
 
 #pragma unroll
   for (int i = 0; i < kRows * kFeatures; ++i) {
-    float sum = sums[i / kFeatures][i % kFeatures];
-#pragma unroll
-    for (int lanes = 16; lanes > 0; lanes /= 2) sum += __shfl_xor_sync(kAllLanes, sum, lanes);
+    const float sum = warp_sum(sums[i / kFeatures][i % kFeatures]);
     if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32][i / kFeatures][i % kFeatures] = sum;
   }
   __syncthreads();
   const int r = threadIdx.x / kFeatures;
   const int f = threadIdx.x % kFeatures;
-  if (r >= kRows || first_row + r >= args.m || first_feature + f >= args.n) return;
-  float sum = args.bias.data != nullptr ? float(static_cast<const T*>(args.bias.data)[first_feature + f]) : 0.0F;
+  const int64_t feature = first_feature + f * apart;
+  if (r >= kRows || first_row + r >= args.m || feature >= args.n) return;
+  float sum = args.bias.data != nullptr ? float(static_cast<const T*>(args.bias.data)[feature]) : 0.0F;
   for (const auto& of_warp : partial) sum += of_warp[r][f];
-  static_cast<T*>(args.output.data)[(first_row + r) * args.n + first_feature + f] = T(sum);
+  static_cast<T*>(args.output.data)[(first_row + r) * args.n + feature] = T(sum);
 }
 
 template <int kRows>
-void launch_rows(Context& context, const Product4& args) {
-  const dim3 blocks(unsigned(ceil_div(args.n, kFeatures)), unsigned(ceil_div(args.m, kRows)));
+void launch_rows(Context& context, const Grouped4& grouped) {
+  const Product4& args = grouped.product;
+  const int period = int(kWidth / std::gcd(args.k, kWidth));
+  const Grid grid{dim3(unsigned(ceil_div(args.n, kFeatures * period) * period), unsigned(ceil_div(args.m, kRows))),
+                  kWarps * 32};
   with_dtype(args.dtype, [&]<class T>(T) {
-    launch<product_fp32_kernel<T, kRows>>(context, {blocks, kWarps * 32}, args, view_of(args.weight.scales),
-                                          *args.weight.codebook);
+    const auto run = [&]<bool kRagged> {
+      launch<product_fp32_kernel<T, kRows, kRagged>>(context, grid, grouped, view_of(args.weight.scales), period,
+                                                     *args.weight.codebook);
+    };
+    period > 1 ? run.template operator()<true>() : run.template operator()<false>();
   });
 }
 
@@ -79,8 +105,9 @@ void launch_rows(Context& context, const Product4& args) {
 void product_4bit_fp32(Context& context, const Product4& args) {
   constexpr decltype(&launch_rows<1>) launchers[] = {launch_rows<1>, launch_rows<2>, launch_rows<3>,
                                                      launch_rows<4>, launch_rows<5>, launch_rows<6>};
-  // As few tiles as can be, all about as full.
-  launchers[ceil_div(args.m, ceil_div(args.m, std::ssize(launchers))) - 1](context, args);
+  launchers[even_share(args.m, std::ssize(launchers)) - 1](context, {args, 1, {}, 1});
 }
+
+void product_4bit_by_route(Context& context, const Grouped4& args) { launch_rows<1>(context, args); }
 
 }  // namespace bnb::cuda

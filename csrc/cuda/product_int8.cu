@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads)
   const int first_row = blockIdx.x / across * kFinishTile;
   const int first_feature = blockIdx.x % across * kFinishTile;
   finish_tile<kFinishTile, kFinishTile>(operands, first_row, first_feature, [&](int r, int f) {
-    return sums[(first_row + r) * (ceil_div(operands.n, 8) * 8) + first_feature + f];
+    return sums[(first_row + r) * round_up(operands.n, 8) + first_feature + f];
   });
 }
 
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kThreads) pad_kernel(ProductInt8 args, Vector<
 
 // A passing copy of the weight, with zeros up to whole units of 8 rows and of 16 bytes.
 PitchedInt8 padded(Context& context, const ProductInt8& args) {
-  PitchedInt8 result{args, ceil_div(args.k, 16) * 16};
+  PitchedInt8 result{args, round_up(args.k, 16)};
   const int64_t count = ceil_div(args.n, 8) * 8 * result.weight_pitch / 16;
   result.weight = context.allocate(context, 16 * count);
   launch<pad_kernel>(context, {unsigned(ceil_div(count, kThreads)), kThreads}, args,
@@ -174,7 +174,7 @@ void product_int8(Context& context, const ProductInt8& given) {
                              : launch_mma<T, 32>)(context, operands, aligned);
     }
     const Buffer sums =
-        context.int8_gemm(context, operands.codes, args.weight, args.m, ceil_div(args.n, 8) * 8, args.weight_pitch);
+        context.int8_gemm(context, operands.codes, args.weight, args.m, round_up(args.n, 8), args.weight_pitch);
     const auto blocks = unsigned(ceil_div(args.m, kFinishTile) * ceil_div(args.n, kFinishTile));
     launch<finish_kernel<T>>(context, {blocks, kThreads}, operands, static_cast<const int*>(sums.data));
   });

@@ -40,8 +40,8 @@ struct Int8Operands {
         k(int(args.k)),
         weight_pitch(int(args.weight_pitch)) {
     // No size may depend on the data, so there is room for every column to be an outlier.
-    const int64_t most_outliers = ceil_div(args.threshold > 0 ? args.k * kOutlierTerms<T> : 1, 64) * 64;
-    const int64_t pitch = ceil_div(args.k, 16) * 16;
+    const int64_t most_outliers = round_up(args.threshold > 0 ? args.k * kOutlierTerms<T> : 1, 64);
+    const int64_t pitch = round_up(args.k, 16);
     codes = allocate_parts(context, [&](const auto& take) {
       QuantizedRows& to = quantizer.result;
       to.codes = static_cast<int8_t*>(take(args.m * pitch));

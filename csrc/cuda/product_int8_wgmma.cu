@@ -289,7 +289,7 @@ template <class T, int kRows>
 void launch_tiles(Context& context, const Gpu& gpu, const PitchedInt8& args, int features) {
   const Int8Operands<T> operands(context, args, gpu.multiprocessors * kThreads / 32);
   const QuantizedRows& input = operands.quantizer.result;
-  const int rows = even_rows(args.m, kRows);
+  const int rows = int(even_share(args.m, kRows));
   const Matrices matrices{describe_matrix(operands.weight, args.n, args.weight_pitch, features, kDepth),
                           describe_matrix(input.codes, args.m, input.pitch, rows, kDepth),
                           describe_matrix(input.outliers.values, args.m, 2 * input.outliers.pitch, rows, kDepth)};

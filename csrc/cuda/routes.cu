@@ -24,12 +24,7 @@ __device__ int place_tiles(const int* rows, int* first_tiles, int experts, int t
   for (int first = 0; first < experts; first += 32) {
     const int expert = first + threadIdx.x;
     const int own = expert < experts ? (rows[expert] + tile_rows - 1) / tile_rows : 0;
-    int through = own;
-#pragma unroll
-    for (int apart = 1; apart < 32; apart *= 2) {
-      const int before = __shfl_up_sync(kAllLanes, through, apart);
-      if (threadIdx.x >= apart) through += before;
-    }
+    const int through = warp_running_sum(own);
     if (expert < experts) first_tiles[expert] = placed + through - own;
     placed += __shfl_sync(kAllLanes, through, 31);
   }

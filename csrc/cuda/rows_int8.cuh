@@ -89,7 +89,7 @@ struct RowQuantizer {
         limit(outlier_limit(threshold)),
         slabs(int(ceil_div(columns, kSlab))),
         aligned(columns % 8 == 0 && is_aligned(matrix, 16)) {
-    group_rows = int(ceil_div(ceil_div(rows, greater(warps / slabs, 1)), kBatch) * kBatch);
+    group_rows = int(round_up(ceil_div(rows, greater(warps / slabs, 1)), kBatch));
     groups = int(ceil_div(rows, group_rows));
   }
 
@@ -180,13 +180,8 @@ struct RowQuantizer {
     const int lane = threadIdx.x % 32;
     int before = 0;
     for (int word = lane; mask != nullptr && word < 8 * slab; word += 32) before += __popc(mask[word]);
-    int through = __popc(mine);
-#pragma unroll
-    for (int lanes = 1; lanes < 32; lanes *= 2) {
-      before += __shfl_xor_sync(kAllLanes, before, lanes);
-      const int lower = __shfl_up_sync(kAllLanes, through, lanes);
-      if (lane >= lanes) through += lower;
-    }
+    before = warp_sum(before);
+    const int through = warp_running_sum(__popc(mine));
     return {before + through - __popc(mine), before + __shfl_sync(kAllLanes, through, 31)};
   }
 
@@ -272,7 +267,7 @@ template <class Place>
 Buffer allocate_parts(Context& context, const Place& place) {
   uintptr_t end = 0;
   const auto take = [&end](int64_t bytes) {
-    return reinterpret_cast<void*>((end += ceil_div(bytes, 128) * 128) - ceil_div(bytes, 128) * 128);
+    return reinterpret_cast<void*>((end += round_up(bytes, 128)) - round_up(bytes, 128));
   };
   place(take);
   const Buffer workspace = context.allocate(context, int64_t(end));

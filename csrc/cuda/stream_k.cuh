@@ -12,7 +12,7 @@ struct Schedule {
   static constexpr bool kKnownEarly = true;  // before the kernel ahead has ended
 
   int tile_features;
-  int tile_rows;
+  int tile_rows;  // shared evenly, since the copy engine is slow on rows past a matrix's end
   int row_tiles;
   int tiles;
   int tile_steps;
@@ -21,7 +21,7 @@ struct Schedule {
 
   Schedule(int64_t rows, int64_t features, int64_t steps, int most_rows, int tile_features, int block_steps)
       : tile_features(tile_features),
-        tile_rows(even_rows(rows, most_rows)),
+        tile_rows(int(even_share(rows, most_rows))),
         row_tiles(int(ceil_div(rows, most_rows))),
         tiles(row_tiles * int(ceil_div(features, tile_features))),
         tile_steps(int(steps)),

@@ -125,6 +125,23 @@ __device__ __forceinline__ uint32_t warp_max(uint32_t value) {
 #endif
 }
 
+template <class T>
+__device__ __forceinline__ T warp_sum(T value) {
+#pragma unroll
+  for (int lanes = 16; lanes > 0; lanes /= 2) value += __shfl_xor_sync(kAllLanes, value, lanes);
+  return value;
+}
+
+// The sum over this lane and those before it.
+__device__ __forceinline__ int warp_running_sum(int value) {
+#pragma unroll
+  for (int lanes = 1; lanes < 32; lanes *= 2) {
+    const int before = __shfl_up_sync(kAllLanes, value, lanes);
+    if (threadIdx.x % 32 >= lanes) value += before;
+  }
+  return value;
+}
+
 // The low bytes of four words.
 __device__ __forceinline__ uint32_t low_bytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
   return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);

@@ -29,9 +29,7 @@ BNB_FORMAT float value_of_key(int32_t key) {
 // Fills buckets [first, end), counted from the lowest. Returns whether none of them holds two cuts.
 BNB_FORMAT bool fill_buckets(const float* map, int first, int end, int32_t* buckets) {
   const auto cut = [map](int i) { return i < 255 ? map_cut(map, i) : INFINITY; };
-  const float lowest = value_of_key((first - kBucketsOfSign) * 65536);
-  int code = 0;
-  for (int stride = 128; stride > 0; stride /= 2) code += lowest > cut(code + stride - 1) ? stride : 0;
+  int code = code_in_map(map, value_of_key((first - kBucketsOfSign) * 65536));
   bool fits = true;
   float next_cut = cut(code);
   for (int bucket = first; bucket < end; ++bucket) {

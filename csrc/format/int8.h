@@ -13,6 +13,10 @@ BNB_FORMAT float int8_multiplier(float absmax) { return absmax < 0x1p-120F ? 0.0
 
 BNB_FORMAT float int8_step(float absmax) { return absmax / 127.0F; }
 
+BNB_FORMAT float scaled_sum(int32_t sum, float row_absmax, float column_absmax) {
+  return rounded_product(float(sum) * (row_absmax * (1.0F / (127 * 127))), column_absmax);
+}
+
 // The code is the low byte: the sum rounds to an integer, with ties to even.
 BNB_FORMAT uint32_t int8_code_bits(float value, float multiplier) {
   return bits_of(rounded_product(value, multiplier) + 0x1.8p23F);

@@ -13,6 +13,10 @@ BNB_CONSTANT int kStateBlock = 256;
 // The moments of a rule, in order. The last of two or three is state2; the others are state1.
 BNB_FORMAT constexpr int moment_count(Rule rule) { return rule == Rule::kAdemamix ? 3 : rule == Rule::kAdam ? 2 : 1; }
 BNB_FORMAT constexpr bool is_state2(Rule rule, int moment) { return moment > 0 && moment == moment_count(rule) - 1; }
+// The entries that come before a moment's own, in its state or its absmax, when each moment has `size` of them.
+BNB_FORMAT constexpr int64_t moment_start(Rule rule, int moment, int64_t size) {
+  return is_state2(rule, moment) ? 0 : moment * size;
+}
 BNB_FORMAT constexpr bool can_clip(Rule rule) { return rule == Rule::kAdam || rule == Rule::kMomentum; }
 
 struct Settings {

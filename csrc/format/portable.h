@@ -29,6 +29,9 @@
 namespace bnb {
 
 BNB_FORMAT constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+BNB_FORMAT constexpr int64_t round_up(int64_t a, int64_t unit) { return ceil_div(a, unit) * unit; }
+// The size of a part, when `total` is shared evenly among the fewest parts of at most `most`.
+BNB_FORMAT constexpr int64_t even_share(int64_t total, int64_t most) { return ceil_div(total, ceil_div(total, most)); }
 BNB_FORMAT constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 BNB_FORMAT constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
 

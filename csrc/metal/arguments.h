@@ -30,6 +30,7 @@ struct WindowArguments {
   int64_t first;
   int64_t columns;
   int64_t pitch;
+  int64_t output_pitch;
 };
 
 struct ProductArguments {
@@ -46,6 +47,11 @@ struct RowArguments {
   int64_t rows;
   int64_t columns;
   float threshold;
+};
+
+struct SumArguments {
+  int64_t columns;
+  bool has_bias;
 };
 
 struct StepArguments {

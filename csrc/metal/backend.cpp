@@ -27,7 +27,7 @@ void quantize_8bit(Context& /*context*/, const Quantize& args, Buffer map) {
 
 void dequantize_4bit(Context& /*context*/, const Dequantize4& args) {
   launch("dequantize_4bit", args.dtype, args.rows * ceil_div(args.columns, kSpan), args.weight, args.picks, args.output,
-         WindowArguments{args.first, args.columns, args.pitch});
+         WindowArguments{args.first, args.columns, args.pitch, args.output_pitch});
 }
 
 void dequantize_8bit(Context& /*context*/, const Dequantize8& args) {
@@ -61,6 +61,11 @@ void quantize_rows(Context& /*context*/, const QuantizeRows& args) {
 void dequantize_rows(Context& /*context*/, const DequantizeRows& args) {
   launch("dequantize_rows", args.dtype, args.rows, args.codes, args.absmax, args.picks, args.output,
          RowArguments{args.rows, args.columns, 0});
+}
+
+void dequantize_sums(Context& /*context*/, const DequantizeSums& args) {
+  launch("dequantize_sums", args.dtype, args.rows, args.sums, args.row_absmax, args.column_absmax, args.bias,
+         args.output, SumArguments{args.columns, is_given(args.bias)});
 }
 
 void product_int8(Context& context, const ProductInt8& args) {
@@ -118,6 +123,7 @@ constinit const Backend kUnchecked{
     .grouped_4bit = grouped_4bit,
     .quantize_rows = quantize_rows,
     .dequantize_rows = dequantize_rows,
+    .dequantize_sums = dequantize_sums,
     .product_int8 = product_int8,
     .optimizer_step = optimizer_step,
     .paging = {},

@@ -1,5 +1,4 @@
 // Floats to and from 4-bit and 8-bit codes. A quantizing task is one block, and a decoding task one span.
-#include "format/nearest.h"
 #include "format/scale_search.h"
 #include "metal/common.metal"
 
@@ -88,7 +87,7 @@ kernel void dequantize_4bit(WEIGHT_PARAMETERS, PICK_PARAMETERS, device Element* 
   decode_run(weight, args.first + greater(source, 0) * args.pitch + column, args.columns - column, decoded);
   for (int i = 0; i < kRun; ++i) {
     if (column + i < args.columns)
-      output[row * args.columns + column + i] = narrow(source < 0 ? not_a_number() : decoded[i]);
+      output[row * args.output_pitch + column + i] = narrow(source < 0 ? not_a_number() : decoded[i]);
   }
 }
 

@@ -1,5 +1,6 @@
 // What the shaders share. They are compiled once for each dtype, which BNB_DTYPE numbers as DType does.
 // A threadgroup is one SIMD group, so none of them needs a barrier.
+#include "format/nearest.h"
 #include "format/scales.h"
 #include "metal/arguments.h"
 
@@ -65,13 +66,6 @@ static inline void decode_run(const thread Weight& weight, int64_t first, int64_
                             block_scale(weight.scales, element >> weight.scales.block_shift)
                       : 0.0F;
   }
-}
-
-// The number of cuts below the value.
-static inline int code_in_map(const device float* map, float value) {
-  int code = 0;
-  for (int stride = 128; stride > 0; stride /= 2) code += value > map_cut(map, code + stride - 1) ? stride : 0;
-  return code;
 }
 
 static inline uint32_t larger_magnitude(uint32_t so_far, float value) {

@@ -39,6 +39,15 @@ kernel void dequantize_rows(const device int8_t* codes, const device float* absm
   }
 }
 
+kernel void dequantize_sums(const device int32_t* sums, const device float* row_absmax,
+                            const device float* column_absmax, const device float* bias, device Element* output,
+                            const constant SumArguments& args, TASK_PARAMETERS) {
+  for (int64_t i = lane; i < args.columns; i += kSimdLanes) {
+    const float value = scaled_sum(sums[TASK * args.columns + i], row_absmax[TASK], column_absmax[i]);
+    output[TASK * args.columns + i] = narrow(args.has_bias ? value + bias[i] : value);
+  }
+}
+
 // Lanes share the reduction of kTile rows by kTile outputs. Past the edges, the last one is computed again and dropped.
 kernel void product_int8(const device int8_t* weight, const device float* weight_absmax, const device Element* input,
                          const device int8_t* codes, const device float* absmax, const device uint8_t* outlier_columns,

@@ -33,9 +33,9 @@ struct Step {
 static inline int64_t element_of(const thread Step& work, int i) { return work.block * kSpan + work.lane * kRun + i; }
 
 static inline State state_of(const thread Step& work, Rule rule, int moment) {
-  if (is_state2(rule, moment)) return work.second;
-  return {work.first.values + moment * work.count * (work.quantized ? 1 : 4),
-          work.first.absmax + (work.quantized ? moment * ceil_div(work.count, kSpan) : 0), work.first.map};
+  const State state = is_state2(rule, moment) ? work.second : work.first;
+  return {state.values + moment_start(rule, moment, work.count) * (work.quantized ? 1 : 4),
+          state.absmax + (work.quantized ? moment_start(rule, moment, ceil_div(work.count, kSpan)) : 0), state.map};
 }
 
 static inline float load_moment(const thread Step& work, State state, int64_t element) {

@@ -69,6 +69,7 @@ Backend with_checks() {
   BNB_CHECKED(grouped_4bit);
   BNB_CHECKED(quantize_rows);
   BNB_CHECKED(dequantize_rows);
+  BNB_CHECKED(dequantize_sums);
   BNB_CHECKED(product_int8);
   BNB_CHECKED(optimizer_step);
 #undef BNB_CHECKED

@@ -1,4 +1,3 @@
-# Torch's own CMake package is not used: under a CUDA build of torch it demands a toolkit, and this needs none.
 add_library(operators MODULE
   call.cpp
   checks.cpp
@@ -15,6 +14,7 @@ add_library(operators MODULE
   embedding.cpp
   quantize_int8.cpp
   dequantize_int8.cpp
+  dequantize_sums.cpp
   linear_int8.cpp
   linear_int8_autograd.cpp
   autocast.cpp
@@ -22,12 +22,8 @@ add_library(operators MODULE
   paging.cpp
 )
 set_target_properties(operators PROPERTIES OUTPUT_NAME "operators_torch${BNB_TORCH_VERSION}")
-# pip keeps torch's headers and libraries in its package, and conda in the environment above it.
-find_path(torch_prefix include/ATen/core/Tensor.h REQUIRED NO_CACHE NO_DEFAULT_PATH
-  PATHS "${BNB_TORCH_ROOT}" "${BNB_TORCH_ROOT}/../../../.." "${BNB_TORCH_ROOT}/../../../Library")
-target_include_directories(operators SYSTEM PRIVATE "${torch_prefix}/include")
-target_link_directories(operators PRIVATE "${torch_prefix}/lib")
-target_link_libraries(operators PRIVATE c10 torch_cpu)
+include(torch.cmake)
+link_torch(operators)
 
 # at::parallel_for is inline, and silently serial in a file built without OpenMP. The runtime is torch's own.
 if(MSVC)

@@ -26,6 +26,7 @@ at::Tensor dequantize_4bit(const at::Tensor& packed, const at::Tensor& absmax, c
                                .pitch = 0,
                                .picks = {},
                                .output = output_buffer(output),
+                               .output_pitch = 0,
                                .dtype = backend_dtype(dtype)});
   return output;
 }

@@ -49,6 +49,7 @@ at::Tensor embedding_4bit(const at::Tensor& indices, const at::Tensor& packed, c
                                                 .pitch = output.size(-1),
                                                 .picks = picks,
                                                 .output = output_buffer(output),
+                                                .output_pitch = output.size(-1),
                                                 .dtype = backend_dtype(dtype)});
                  });
 }

@@ -125,7 +125,7 @@ class Batches {
                                 const c10::SymInt& size, int64_t granule) {
       if (!lists.packed) return take(name, tensor, dtype, size, true);
       int64_t& used = packed_used_[slot++];
-      const int64_t first = std::exchange(used, used + ceil_div(size.guard_int(__FILE__, __LINE__), granule) * granule);
+      const int64_t first = std::exchange(used, used + round_up(size.guard_int(__FILE__, __LINE__), granule));
       TORCH_CHECK(tensor.device() == device && tensor.scalar_type() == dtype && tensor.is_contiguous() &&
                       tensor.sym_numel() >= used,
                   kOp, ": packed ", name, " must be contiguous ", dtype, " on ", device, ", with ", used,
