@@ -61,6 +61,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--outliers", type=int, default=8, help="outlier columns, for int8")
     parser.add_argument("--experts", type=int, default=128, help="their --shapes are width by hidden size")
     parser.add_argument("--top", type=int, default=8, help="experts to a token")
+    parser.add_argument("--int8", action="store_true", help="experts in 8 bits")
     parser.add_argument("--models", nargs="+", help="Hugging Face names, for quality")
     parser.add_argument("--draws", type=int, default=60, help="shapes, for the sweeps")
     parser.add_argument("--only", help="part of a case's name, for sweep")

@@ -1,4 +1,4 @@
-"""A layer of experts in 4 bits, beside transformers' dense `grouped_mm` one."""
+"""A layer of experts in 4 or 8 bits, beside transformers' dense `grouped_mm` one."""
 
 import argparse
 import copy
@@ -29,8 +29,11 @@ def forward(args: argparse.Namespace, backward: bool = False) -> Table:
     for width, hidden in args.shapes:
         dense = dense_experts(args, width, hidden)
         ours = copy.deepcopy(dense)
-        weight = bnb_ops.nn.Params4bit(None, False, None, args.blocksize, not args.plain, args.quant_type)
-        experts.convert(ours, experts.Experts4bit, weight, compute_dtype=args.compute_dtype)
+        if args.int8:
+            experts.convert(ours, experts.ExpertsInt8, bnb_ops.nn.Int8Params(), threshold=6.0)
+        else:
+            weight = bnb_ops.nn.Params4bit(None, False, None, args.blocksize, not args.plain, args.quant_type)
+            experts.convert(ours, experts.Experts4bit, weight, compute_dtype=args.compute_dtype)
         ours.to(args.device)
         expert_bytes = sum(tensor.nbytes for tensor in ours.state_dict().values()) / args.experts
         for tokens in args.rows:

@@ -25,6 +25,8 @@ for _op, _rule in [
     (torch.ops.bnb.linear_4bit_transposed.default, _as_more_rows),
     (torch.ops.bnb.grouped_linear_4bit.default, _each_sample),
     (torch.ops.bnb.grouped_linear_4bit_transposed.default, _each_sample),
+    (torch.ops.bnb.grouped_linear_int8.default, _each_sample),
+    (torch.ops.bnb.grouped_linear_int8_transposed.default, _each_sample),
     (torch.ops.bnb.linear_int8.default, _each_sample),  # one sample's outliers must not change another's result
 ]:
     torch.library.register_vmap(_op, partial(_rule, _op))

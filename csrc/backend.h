@@ -125,11 +125,27 @@ constexpr int64_t kMaxExperts = 4096;
 
 // Row r of the output is row r / fan of the input, times the r-th route's matrix of weight[experts, n, k]. It is zero
 // if there is no such expert.
-struct Grouped4 {
-  Product4 product;  // m counts routes, and there is no bias
+struct Grouped {
   int64_t experts;
+  int64_t m;  // routes
+  int64_t n;
+  int64_t k;
+  bool transposed;
+  DType dtype;
+  Buffer input;   // aligned to 16 bytes
   Buffer routes;  // int64
   int64_t fan;
+  Buffer output;
+};
+
+// With one expert's sizes.
+static inline Product4 product_of(const Grouped& args, const Weight4& weight) {
+  return {weight, args.m, args.n, args.k, args.transposed, args.dtype, args.input, {}, args.output};
+}
+
+struct WeightInt8 {
+  Buffer codes;
+  Buffer absmax;
 };
 
 // A product is fused, or else the operator decodes the weight a panel at a time for torch's GEMM.
@@ -237,8 +253,9 @@ struct Backend {
   void (*dequantize_8bit)(Context&, const Dequantize8&);
   Route (*route_4bit)(Context&, const Product4&);
   void (*product_4bit)(Context&, const Product4&);
-  // Null where the host can read the routes without waiting. The operator then calls a product for each expert.
-  void (*grouped_4bit)(Context&, const Grouped4&);
+  // Both are null where the host can read the routes without waiting. The operator then multiplies expert by expert.
+  void (*grouped_4bit)(Context&, const Grouped&, const Weight4&);
+  void (*grouped_int8)(Context&, const Grouped&, const WeightInt8&);  // which leaves the input unquantized
   void (*quantize_rows)(Context&, const QuantizeRows&);
   void (*dequantize_rows)(Context&, const DequantizeRows&);
   void (*dequantize_sums)(Context&, const DequantizeSums&);

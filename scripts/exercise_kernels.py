@@ -50,9 +50,12 @@ def products_4bit(most_rows):
 def grouped_products():
     for (n, k), dtype in zip(((136, 608), (24, 2304), (35, 75)), FLOATS, strict=True):
         weight = F.quantize_nf4(randn(3, n, k), compress_statistics=True)
+        int8 = torch.ops.bnb.quantize_int8(randn(3, n, k))[:2]
         for tokens in (1, 7, 30, 90, 200, 1100):
             routes = torch.randint(-1, 4, (tokens, 2), device=device)
-            F.grouped_linear_4bit(randn(tokens, 1, k, dtype=dtype).requires_grad_(), routes, *weight).sum().backward()
+            x = randn(tokens, 1, k, dtype=dtype).requires_grad_()
+            F.grouped_linear_4bit(x, routes, *weight).sum().backward()
+            torch.ops.bnb.grouped_linear_int8(x, routes, *int8).sum().backward()
 
 
 def products_int8(most_rows):

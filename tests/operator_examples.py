@@ -29,6 +29,7 @@ def examples(device, nested):
     codes, absmax, *nesting = ops.quantize_blockwise(values, code, 64, code if nested else None)
 
     int8 = ops.quantize_int8(values)[:2]
+    int8_stack = ops.quantize_int8(torch.randn(3, 16, 32, device=device))[:2]
     routes, stack = torch.tensor([[2, 0], [2, 2]], device=device), weight | {"experts": 3, "n": 16}
 
     def tracked(*shape):
@@ -67,6 +68,8 @@ def examples(device, nested):
         "linear_int8": ((tracked(2, 3, 77), *int8, 2.0, tracked(5), tracked(5, 77) if nested else None), {}),
         "grouped_linear_4bit": ((tracked(2, 1, 128), routes), stack),
         "grouped_linear_4bit_transposed": ((tracked(2, 2, 16), routes), stack),
+        "grouped_linear_int8": ((tracked(2, 1, 32), routes, *int8_stack, 2.0), {}),
+        "grouped_linear_int8_transposed": ((tracked(2, 2, 16), routes, *int8_stack), {}),
         "linear_4bit_transposed": ((tracked(3, 48),), weight),
     }
 

@@ -89,13 +89,14 @@ def test_adapters_on_the_experts_match_dense_ones_and_train(device, folder, conf
     under("bnb_ops", script, folder, device, config)
 
 
-def test_a_4bit_mixture_compiles_whole(device, tmp_path):
+@pytest.mark.parametrize("config", ["nf4", "int8"])
+def test_a_mixture_compiles_whole(device, tmp_path, config):
     save_mixture("qwen3_moe", tmp_path)
     script = """
-        model = load(*sys.argv[1:], nf4())
+        model = load(*sys.argv[1:3], globals()[sys.argv[3]]())
         assert same_bits(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(model))
     """
-    under("bnb_ops", script, tmp_path, device)
+    under("bnb_ops", script, tmp_path, device, config)
 
 
 def test_dense_experts_stay_readable_by_bitsandbytes(device, tmp_path):

@@ -94,21 +94,11 @@ class Experts4bit(QuantizedExperts, Layer4bit):
 class ExpertsInt8(QuantizedExperts, LayerInt8):
     threshold: float
 
-    @torch.compiler.disable
     def _multiply(self, name: str, x: Tensor, routes: Tensor) -> Tensor:
-        """One product for each expert that has a route. Counting those waits for the device."""
         weight = getattr(self, name)
         if (absmax := self._absmax_for(weight, name)) is None:
             raise self._not_quantized()
-        order = routes.flatten().argsort(stable=True)
-        counts = routes.flatten().bincount(minlength=1).tolist()
-        groups = x.expand(*routes.shape, -1).flatten(0, 1)[order].split(counts)
-        results = [
-            torch.ops.bnb.linear_int8(rows, weight[expert], absmax[expert], self.threshold)
-            for expert, rows in enumerate(groups)
-            if len(rows) or expert == 0
-        ]
-        return torch.cat(results)[order.argsort()].unflatten(0, routes.shape)
+        return torch.ops.bnb.grouped_linear_int8.default(x, routes, weight, absmax, self.threshold)
 
     def _decoded(self, name: str) -> Tensor:
         weight = getattr(self, name)

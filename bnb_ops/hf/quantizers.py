@@ -30,6 +30,7 @@ def _last_two(path: str) -> str:
 
 
 class _Cures(HfQuantizer):
+    is_compileable = True
     statistics: tuple[str, ...]  # the keys under a stack's name
     _stack_names: frozenset[str] = frozenset()
     _layer_names: frozenset[str] = frozenset()
@@ -114,7 +115,6 @@ class _Cures(HfQuantizer):
 
 
 class Quantizer4bit(_Cures, Bnb4BitHfQuantizer):
-    is_compileable = True
     statistics = (
         *("absmax", "quant_map", "nested_absmax", "nested_quant_map"),
         *("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4"),
@@ -133,10 +133,6 @@ class Quantizer4bit(_Cures, Bnb4BitHfQuantizer):
 
 class Quantizer8bit(_Cures, Bnb8BitHfQuantizer):
     statistics = ("SCB", "weight_format")
-
-    @property
-    def is_compileable(self) -> bool:
-        return not self._stack_names
 
     def _convert_experts(self, module: torch.nn.Module) -> torch.dtype:
         threshold = self.quantization_config.llm_int8_threshold

@@ -92,15 +92,19 @@ class Data {
   std::mt19937 random_;
 };
 
+Floats decoded(Bench& bench, DType dtype, const Weight4& weight, int64_t count) {
+  Data spare(bench, dtype);  // so that both backends draw the same numbers
+  const Buffer output = spare.magnitudes(count);
+  bench.backend.dequantize_4bit(bench.context, {weight, 0, 1, count, 0, {}, output, 0, DType::f32});
+  return spare.floats(output, count, DType::f32);
+}
+
 // What a backend without the fused kernel computes: one route for each row, in double.
-Floats decode_and_multiply(Bench& bench, Data& data, const Product4& args, const std::vector<int64_t>& routes,
-                           int64_t experts, int64_t fan) {
-  const int64_t count = experts * args.n * args.k;
+Floats multiply(Data& data, const Product4& args, const Floats& weight, const std::vector<int64_t>& routes,
+                int64_t fan) {
+  const int64_t experts = std::ssize(weight) / (args.n * args.k);
   const int64_t outputs = args.transposed ? args.k : args.n;
   const int64_t depth = args.transposed ? args.n : args.k;
-  const Buffer decoded = data.magnitudes(count);
-  bench.backend.dequantize_4bit(bench.context, {args.weight, 0, 1, count, 0, {}, decoded, 0, DType::f32});
-  const Floats weight = data.floats(decoded, count, DType::f32);
   const Floats input = data.floats(args.input, args.m / fan * depth, args.dtype);
   const Floats bias = args.bias.data != nullptr ? data.floats(args.bias, outputs, args.dtype) : Floats(outputs);
   Floats results(args.m * outputs);
@@ -117,17 +121,43 @@ Floats decode_and_multiply(Bench& bench, Data& data, const Product4& args, const
   return results;
 }
 
-Product4 product_of(Data& data, DType dtype, int64_t experts, int64_t m, int64_t k, bool transposed) {
+Product4 plain_product(Data& data, DType dtype, int64_t m, int64_t k, bool transposed) {
   constexpr int64_t n = 37;
-  return {.weight = data.weight(experts * n * k, k % 64 == 0 ? 6 : 5, m % 2 == 1),
+  return {.weight = data.weight(n * k, k % 64 == 0 ? 6 : 5, m % 2 == 1),
           .m = m,
           .n = n,
           .k = k,
           .transposed = transposed,
           .dtype = dtype,
           .input = data.elements(m * greater(n, k)),
-          .bias = experts == 1 ? data.elements(greater(n, k)) : Buffer{},
+          .bias = data.elements(greater(n, k)),
           .output = data.elements(m * greater(n, k))};
+}
+
+constexpr int64_t kStackRows = int64_t{3} * 37;
+constexpr int64_t kStackColumns = 323;
+
+// `entry` may be null. `values` are the stack's.
+template <class Entry, class Weight>
+void check_grouped(Bench& bench, Data& data, DType dtype, Entry entry, const Weight& weight, const Floats& values) {
+  const std::vector<int64_t> routes{2, 0, 3, 2, 1, 1};
+  for (const bool transposed : {false, true}) {
+    const Grouped args{3,
+                       6,
+                       kStackRows / 3,
+                       kStackColumns,
+                       transposed,
+                       dtype,
+                       data.elements(6 * kStackColumns),
+                       data.integers(routes),
+                       2,
+                       data.elements(6 * kStackColumns)};
+    if (entry != nullptr) entry(bench.context, args, weight);
+    data.record("grouped products",
+                entry != nullptr ? data.floats(args.output, args.m * (transposed ? args.k : args.n), dtype)
+                                 : multiply(data, product_of(args, {}), values, routes, args.fan),
+                dtype, false);
+  }
 }
 
 Quantize quantize_of(Data& data, DType dtype, int64_t count, int block_shift) {
@@ -182,31 +212,33 @@ void product_4bit(Bench& bench, DType dtype) {
   Data data(bench, dtype);
   for (const int64_t k : {640, 352, 75}) {
     for (const int64_t m : {1, 3, 6}) {
-      const Product4 args = product_of(data, dtype, 1, m, k, m == 3 && k != 640);
-      Data spare(bench, dtype);  // so that both routes draw the same numbers
+      const Product4 args = plain_product(data, dtype, m, k, m == 3 && k != 640);
       const bool fused = bench.backend.route_4bit(bench.context, args).fused;
       if (fused) bench.backend.product_4bit(bench.context, args);
-      data.record("4-bit products",
-                  fused ? data.floats(args.output, m * (args.transposed ? k : args.n), dtype)
-                        : decode_and_multiply(bench, spare, args, std::vector<int64_t>(m), 1, 1),
-                  dtype, false);
+      data.record(
+          "4-bit products",
+          fused ? data.floats(args.output, m * (args.transposed ? k : args.n), dtype)
+                : multiply(data, args, decoded(bench, dtype, args.weight, args.n * k), std::vector<int64_t>(m), 1),
+          dtype, false);
     }
   }
 }
 
 void grouped_4bit(Bench& bench, DType dtype) {
   Data data(bench, dtype);
-  const std::vector<int64_t> routes{2, 0, 3, 2, 1, 1};
-  for (const bool transposed : {false, true}) {
-    const Product4 args = product_of(data, dtype, 3, 6, 320, transposed);
-    Data spare(bench, dtype);
-    const bool fused = bench.backend.grouped_4bit != nullptr;
-    if (fused) bench.backend.grouped_4bit(bench.context, {args, 3, data.integers(routes), 2});
-    data.record("grouped products",
-                fused ? data.floats(args.output, args.m * (transposed ? args.k : args.n), dtype)
-                      : decode_and_multiply(bench, spare, args, routes, 3, 2),
-                dtype, false);
-  }
+  const Weight4 weight = data.weight(kStackRows * kStackColumns, 6, false);
+  check_grouped(bench, data, dtype, bench.backend.grouped_4bit, weight,
+                decoded(bench, dtype, weight, kStackRows * kStackColumns));
+}
+
+void grouped_int8(Bench& bench, DType dtype) {
+  Data data(bench, dtype);
+  const WeightInt8 weight{data.bytes(kStackRows * kStackColumns), data.magnitudes(kStackRows)};
+  const Buffer values = data.magnitudes(kStackRows * kStackColumns);
+  bench.backend.dequantize_rows(bench.context,
+                                {weight.codes, weight.absmax, kStackRows, kStackColumns, values, DType::f32});
+  check_grouped(bench, data, dtype, bench.backend.grouped_int8, weight,
+                data.floats(values, kStackRows * kStackColumns, DType::f32));
 }
 
 void quantize_rows(Bench& bench, DType dtype) {

@@ -132,6 +132,7 @@ constexpr Backend kBackend{
     .route_4bit = route_4bit,
     .product_4bit = product_4bit,
     .grouped_4bit = nullptr,
+    .grouped_int8 = nullptr,
     .quantize_rows = run<&Kernels::quantize_rows>,
     .dequantize_rows = dequantize_rows,
     .dequantize_sums = dequantize_sums,

@@ -51,10 +51,10 @@ add_library(kernels_cuda MODULE
   product_4bit.cpp
   product_4bit_fp32.cu
   product_4bit_mma.cu
-  grouped_4bit.cpp
-  grouped_4bit_fp32.cu
+  grouped.cpp
+  grouped_fp32.cu
   grouped_4bit_mma.cu
-  grouped_4bit_tiled.cu
+  grouped_tiled.cu
   routes.cu
   rows_int8.cu
   product_int8.cu

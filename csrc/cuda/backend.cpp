@@ -15,6 +15,7 @@ const bnb::Backend* bnb_backend() {
       .route_4bit = route_4bit,
       .product_4bit = product_4bit,
       .grouped_4bit = grouped_4bit,
+      .grouped_int8 = grouped_int8,
       .quantize_rows = quantize_rows,
       .dequantize_rows = dequantize_rows,
       .dequantize_sums = dequantize_sums,

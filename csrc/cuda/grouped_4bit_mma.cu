@@ -2,7 +2,7 @@
 //
 // Each tile of eight routes meets its expert in strips of 16 weight rows. Teams of warps take equal runs of all
 // those strips, a few at a time, and a team's warps take the steps in turn.
-#include "cuda/grouped_4bit.h"
+#include "cuda/grouped.h"
 #include "cuda/mma_item.cuh"
 
 namespace bnb::cuda {
@@ -134,10 +134,10 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
 }
 
 // The team size that leaves the busiest warp the fewest items.
-int best_ways(const Gpu& gpu, const Grouped4& args) {
-  const int64_t steps = ceil_div(args.product.k, kStep);
-  const int64_t tiles = greater(int64_t(experts_reached(args) + 0.5), args.product.m / kTileRows);
-  const int64_t strips = ceil_div(tiles * ceil_div(args.product.n, 16), gpu.multiprocessors);
+int best_ways(const Gpu& gpu, const Grouped& args) {
+  const int64_t steps = ceil_div(args.k, kStep);
+  const int64_t tiles = greater(int64_t(experts_reached(args) + 0.5), args.m / kTileRows);
+  const int64_t strips = ceil_div(tiles * ceil_div(args.n, 16), gpu.multiprocessors);
   const auto items = [&](int ways) { return ceil_div(strips, kWarps / ways) * ceil_div(steps, ways); };
   int best = 1;
   for (int ways = 2; ways <= lesser(steps, kWarps); ++ways) {
@@ -148,14 +148,15 @@ int best_ways(const Gpu& gpu, const Grouped4& args) {
 
 }  // namespace
 
-void grouped_4bit_mma(Context& context, const Gpu& gpu, const Grouped4& args) {
+void grouped_4bit_mma(Context& context, const Gpu& gpu, const Grouped& args, const Weight4& weight) {
   constexpr int kStripBytes = kWarps * 32 * sizeof(float4);
-  const Plan plan{sort_routes(context, gpu, args, kTileRows), int(args.product.n), best_ways(gpu, args),
+  const Plan plan{sort_routes(context, gpu, args, kTileRows), int(args.n), best_ways(gpu, args),
                   int(lesser(16, (gpu.shared_bytes - sizeof(DecodeTables)) / kStripBytes))};
   // Not early: started beside the sort, it can take half as long again.
   const Grid grid{unsigned(gpu.multiprocessors), kWarps * 32, int(sizeof(DecodeTables)) + plan.tallest * kStripBytes};
-  with_format(args.product, [&]<class F>(F) {
-    launch<grouped_mma_kernel<F>>(context, grid, Operands<typename F::Element>(stacked(args)), plan);
+  const Product4 product = stacked(args, weight);
+  with_format(product, [&]<class F>(F) {
+    launch<grouped_mma_kernel<F>>(context, grid, Operands<typename F::Element>(product), plan);
   });
 }
 

@@ -1,5 +1,5 @@
 // The Hopper product over a stack of experts. Its input is gathered into whole tiles, and its results are scattered.
-#include "cuda/grouped_4bit.h"
+#include "cuda/grouped.h"
 #include "cuda/product_4bit_wgmma.cuh"
 
 namespace bnb::cuda {
@@ -82,12 +82,12 @@ void launch_shape(Context& context, const Product4& product, const RoutedSchedul
 
 }  // namespace
 
-void grouped_4bit_wgmma(Context& context, const Gpu& gpu, const Grouped4& args, int tile_rows) {
+void grouped_4bit_wgmma(Context& context, const Gpu& gpu, const Grouped& args, const Weight4& weight, int tile_rows) {
   const Routes routes = sort_routes(context, gpu, args, tile_rows);
-  Product4 product = stacked(args);
+  Product4 product = stacked(args, weight);
   product.input = gather_rows(context, gpu, args, routes);
   product.m = int64_t{routes.most_tiles} * tile_rows;
-  launch_shape(context, product, {routes, int(args.product.n), int(ceil_div(product.k, kStep))}, gpu.multiprocessors);
+  launch_shape(context, product, {routes, int(args.n), int(ceil_div(product.k, kStep))}, gpu.multiprocessors);
 }
 
 }  // namespace bnb::cuda

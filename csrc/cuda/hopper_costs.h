@@ -2,7 +2,7 @@
 // The constants were fitted on an H100 to weights from 1536x1536 to 28672x8192, at 1 to 1024 rows.
 #pragma once
 
-#include "cuda/grouped_4bit.h"
+#include "cuda/grouped.h"
 #include "cuda/product_4bit.h"
 
 namespace bnb::cuda {

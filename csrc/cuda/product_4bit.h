@@ -21,7 +21,7 @@ inline bool is_addressable(const void* data, int64_t rows, int64_t columns) {
 // Any dtype and any k, on fp32 units.
 void product_4bit_fp32(Context& context, const Product4& args);
 // The same for each of fewer than 2^16 routes, which share no work.
-void product_4bit_by_route(Context& context, const Grouped4& args);
+void product_4bit_by_route(Context& context, const Grouped& args, const Weight4& weight);
 
 // 16-bit dtypes, on any GPU's tensor cores. k is a multiple of 32.
 struct MmaPlan {

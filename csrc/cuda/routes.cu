@@ -1,5 +1,5 @@
 // A counting sort of routes by expert. The order within an expert varies from run to run, and changes no result.
-#include "cuda/grouped_4bit.h"
+#include "cuda/grouped.h"
 #include "cuda/launch.cuh"
 #include "cuda/vectors.cuh"
 
@@ -100,28 +100,27 @@ __global__ void __launch_bounds__(kGatherWarps * 32)
 
 }  // namespace
 
-Routes sort_routes(Context& context, const Gpu& gpu, const Grouped4& args, int tile_rows) {
-  const Product4& product = args.product;
-  const int64_t begun = lesser(product.m, args.experts);
-  const int64_t most_tiles = begun + (product.m - begun) / tile_rows;
+Routes sort_routes(Context& context, const Gpu& gpu, const Grouped& args, int tile_rows) {
+  const int64_t begun = lesser(args.m, args.experts);
+  const int64_t most_tiles = begun + (args.m - begun) / tile_rows;
   const int64_t slots = most_tiles * tile_rows;
   auto* table = static_cast<int*>(context.allocate(context, (slots + most_tiles + 1) * sizeof(int)).data);
   const Routes routes{table + slots + most_tiles, table + slots, table, tile_rows, int(most_tiles), int(args.fan)};
-  const Unsorted unsorted{static_cast<const int64_t*>(args.routes.data), int(product.m), int(args.experts),
-                          static_cast<uint16_t*>(product.output.data),
-                          (product.transposed ? product.k : product.n) * size_of(product.dtype) / 2};
+  const Unsorted unsorted{static_cast<const int64_t*>(args.routes.data), int(args.m), int(args.experts),
+                          static_cast<uint16_t*>(args.output.data),
+                          (args.transposed ? args.k : args.n) * size_of(args.dtype) / 2};
   const Grid grid{
-      .blocks = unsigned(1 + ceil_div(product.m, kSortThreads)), .threads = kSortThreads, .early = gpu.level == kSm90};
+      .blocks = unsigned(1 + ceil_div(args.m, kSortThreads)), .threads = kSortThreads, .early = gpu.level == kSm90};
   launch<sort_routes_kernel>(context, grid, unsorted, routes);
   return routes;
 }
 
-Buffer gather_rows(Context& context, const Gpu& gpu, const Grouped4& args, const Routes& routes) {
+Buffer gather_rows(Context& context, const Gpu& gpu, const Grouped& args, const Routes& routes) {
   const int64_t slots = int64_t{routes.most_tiles} * routes.tile_rows;
-  const int64_t row_bytes = args.product.k * size_of(args.product.dtype);
+  const int64_t row_bytes = args.k * size_of(args.dtype);
   const Buffer gathered = context.allocate(context, slots * row_bytes);
   const Grid grid{.blocks = unsigned(slots / kGatherWarps), .threads = kGatherWarps * 32, .early = gpu.level == kSm90};
-  launch<gather_rows_kernel>(context, grid, routes, static_cast<const uint4*>(args.product.input.data),
+  launch<gather_rows_kernel>(context, grid, routes, static_cast<const uint4*>(args.input.data),
                              static_cast<uint4*>(gathered.data), row_bytes / 16);
   return gathered;
 }

@@ -40,16 +40,30 @@ Route route_4bit(Context& /*context*/, const Product4& args) {
       .fused = args.m <= kMostFusedRows, .panel_dtype = args.dtype, .panel_bytes = args.m <= 128 ? 16 << 20 : 64 << 20};
 }
 
-void grouped_4bit(Context& /*context*/, const Grouped4& grouped) {
-  const Product4& args = grouped.product;
-  const int tile_rows = grouped.experts > 0 ? 1 : kTile;
+// A plain product has no experts.
+template <class... Weight>
+void multiply(const char* kernel, const Grouped& args, const Buffer& bias, const Weight&... weight) {
+  const int tile_rows = args.experts > 0 ? 1 : kTile;
   const int64_t across = args.transposed ? ceil_div(args.k, kColumnsOfTask) : ceil_div(args.n, kTile);
-  launch(args.transposed ? "product_4bit_transposed" : "product_4bit", args.dtype, ceil_div(args.m, tile_rows) * across,
-         args.weight, grouped.routes, args.input, args.bias, args.output,
-         ProductArguments{args.m, args.n, args.k, grouped.experts, grouped.fan, tile_rows, is_given(args.bias)});
+  launch(kernel, args.dtype, ceil_div(args.m, tile_rows) * across, weight..., args.routes, args.input, bias,
+         args.output, ProductArguments{args.m, args.n, args.k, args.experts, args.fan, tile_rows, is_given(bias)});
 }
 
-void product_4bit(Context& context, const Product4& args) { grouped_4bit(context, {args, 0, {}, 1}); }
+const char* kernel_4bit(bool transposed) { return transposed ? "product_4bit_transposed" : "product_4bit"; }
+
+void product_4bit(Context& /*context*/, const Product4& args) {
+  multiply(kernel_4bit(args.transposed),
+           {0, args.m, args.n, args.k, args.transposed, args.dtype, args.input, {}, 1, args.output}, args.bias,
+           args.weight);
+}
+
+void grouped_4bit(Context& /*context*/, const Grouped& args, const Weight4& weight) {
+  multiply(kernel_4bit(args.transposed), args, {}, weight);
+}
+
+void grouped_int8(Context& /*context*/, const Grouped& args, const WeightInt8& weight) {
+  multiply(args.transposed ? "grouped_int8_transposed" : "grouped_int8", args, {}, weight.codes, weight.absmax);
+}
 
 void quantize_rows(Context& /*context*/, const QuantizeRows& args) {
   const RowArguments sizes{args.rows, args.columns, args.threshold};
@@ -121,6 +135,7 @@ constinit const Backend kUnchecked{
     .route_4bit = route_4bit,
     .product_4bit = product_4bit,
     .grouped_4bit = grouped_4bit,
+    .grouped_int8 = grouped_int8,
     .quantize_rows = quantize_rows,
     .dequantize_rows = dequantize_rows,
     .dequantize_sums = dequantize_sums,

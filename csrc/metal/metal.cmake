@@ -7,7 +7,7 @@ function(add_metal_backend target)
   foreach(name
       ../format/portable.h ../format/codebook4.h ../format/scales.h ../format/scale_search.h ../format/nearest.h
       ../format/int8.h ../format/optimizer.h
-      arguments.h common.metal codecs.metal product_4bit.metal int8.metal optimizer.metal)
+      arguments.h common.metal codecs.metal product.metal int8.metal optimizer.metal)
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${BNB_METAL_FOLDER}/${name})
     file(READ ${BNB_METAL_FOLDER}/${name} text)
     string(REGEX REPLACE "#pragma once|#include \"[^\"]*\"" "" text "${text}")

@@ -42,17 +42,11 @@ void compare_with_cpu(Context& context, check::Problem problem, DType dtype) {
               fault, ". Use the CPU, and please report this");
 }
 
-template <class Arguments>
-DType dtype_of(const Arguments& args) {
-  return args.dtype;
-}
-DType dtype_of(const Grouped4& args) { return args.product.dtype; }
-
 template <auto kEntry, check::Problem kProblem, class Arguments, class... More>
 void checked(Context& context, const Arguments& args, More... more) {
   static std::atomic<bool> passed[3];
-  if (auto& trusted = passed[static_cast<int>(dtype_of(args))]; !trusted) {
-    compare_with_cpu(context, kProblem, dtype_of(args));
+  if (auto& trusted = passed[static_cast<int>(args.dtype)]; !trusted) {
+    compare_with_cpu(context, kProblem, args.dtype);
     trusted = true;
   }
   (kUnchecked.*kEntry)(context, args, more...);
@@ -67,6 +61,7 @@ Backend with_checks() {
   BNB_CHECKED(dequantize_8bit);
   BNB_CHECKED(product_4bit);
   BNB_CHECKED(grouped_4bit);
+  BNB_CHECKED(grouped_int8);
   BNB_CHECKED(quantize_rows);
   BNB_CHECKED(dequantize_rows);
   BNB_CHECKED(dequantize_sums);

@@ -2,6 +2,7 @@ add_library(operators MODULE
   call.cpp
   checks.cpp
   scales.cpp
+  routes.cpp
   weight_4bit.cpp
   quantize_4bit.cpp
   dequantize_4bit.cpp
@@ -9,7 +10,6 @@ add_library(operators MODULE
   dequantize_blockwise.cpp
   linear_4bit.cpp
   linear_4bit_panels.cpp
-  linear_4bit_routes.cpp
   linear_4bit_autograd.cpp
   embedding.cpp
   quantize_int8.cpp
@@ -17,6 +17,8 @@ add_library(operators MODULE
   dequantize_sums.cpp
   linear_int8.cpp
   linear_int8_autograd.cpp
+  grouped_linear_int8.cpp
+  grouped_linear_int8_autograd.cpp
   autocast.cpp
   optimizer_step.cpp
   paging.cpp

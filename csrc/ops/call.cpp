@@ -74,6 +74,10 @@ at::Tensor dense(const at::Tensor& tensor) {
   return !tensor.defined() || tensor.is_contiguous() ? tensor : tensor.contiguous();
 }
 
+at::Tensor aligned(const at::Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0 ? tensor : tensor.clone();
+}
+
 at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
   return !tensor.defined() || tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
 }

@@ -1,10 +1,10 @@
 #include "ops/linear_4bit.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 
 #include "ops/checks.h"
 #include "ops/registration.h"
+#include "ops/routes.h"
 
 namespace bnb::ops {
 namespace {
@@ -14,12 +14,24 @@ c10::SymDimVector check(const LinearCall& linear) {
   const char* op = linear.name();
   if (linear.compute_dtype) check_float(op, "compute_dtype", *linear.compute_dtype);
   linear.weight.check(op, linear.input.device());
-  if (linear.routes.defined()) return check_routes(linear);
+  if (linear.routes.defined())
+    return check_routes(op, linear.input, linear.routes, linear.weight.shape, linear.transposed);
   return checked_product_shape(op, linear.input, linear.weight.shape, linear.transposed, linear.bias);
 }
 
-at::Tensor aligned(const at::Tensor& tensor) {
-  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0 ? tensor : tensor.clone();
+void multiply_routed(Call& call, const RoutedProduct& routed, const Weight4& weight) {
+  if (call->grouped_4bit != nullptr) return call->grouped_4bit(call, routed.arguments(), weight);
+  Product4 product = product_of(routed.arguments(), weight);
+  routed.expert_by_expert([&](int64_t expert, const at::Tensor& rows) {
+    at::Tensor results = at::empty({rows.size(0), product.transposed ? product.k : product.n}, rows.options());
+    product.m = rows.size(0);
+    product.input = input_buffer(rows);
+    product.output = output_buffer(results);
+    product.skipped_rows = expert * product.n;
+    Call own(rows.device());  // so that each expert's workspace is freed
+    multiply(own, product, rows, {}, results);
+    return results;
+  });
 }
 
 at::Tensor linear_on_device(LinearCall& linear) {
@@ -33,27 +45,27 @@ at::Tensor linear_on_device(LinearCall& linear) {
   at::Tensor output = at::empty_symint(sizes, linear.input.options().dtype(dtype));
   if (output.numel() == 0) return cast(output, result_dtype);
   const at::Tensor bias = dense(cast(linear.bias, dtype));
-  if (linear.input.numel() == 0) {
+  if (linear.input.numel() == 0 || linear.weight.packed.numel() == 0) {
     return cast(bias.defined() ? output.copy_(bias) : output.zero_(), result_dtype);
   }
 
   Call call(output.device());
   const at::Tensor input = aligned(dense(cast(linear.input, dtype)));
-  const c10::SymIntArrayRef matrix = linear.weight.shape.slice(linear.weight.shape.size() - 2);
-  const Product4 product{.weight = linear.weight.buffers(linear.name()),
+  const Weight4 weight = linear.weight.buffers(linear.name());
+  if (linear.routes.defined()) {
+    multiply_routed(call, {input, linear.routes, linear.weight.shape, linear.transposed, output}, weight);
+    return cast(output, result_dtype);
+  }
+  const Product4 product{.weight = weight,
                          .m = output.numel() / output.size(-1),
-                         .n = matrix[0].expect_int(),
-                         .k = matrix[1].expect_int(),
+                         .n = linear.weight.shape[0].expect_int(),
+                         .k = linear.weight.shape[1].expect_int(),
                          .transposed = linear.transposed,
                          .dtype = backend_dtype(dtype),
                          .input = input_buffer(input),
                          .bias = input_buffer(bias),
                          .output = output_buffer(output)};
-  if (linear.routes.defined()) {
-    multiply_routed(call, product, linear, input, output);
-  } else {
-    multiply(call, product, input, bias, output);
-  }
+  multiply(call, product, input, bias, output);
   return cast(output, result_dtype);
 }
 
@@ -75,20 +87,19 @@ TORCH_LIBRARY_FRAGMENT(bnb, library) {
 }  // namespace
 
 at::Tensor LinearCall::dispatch() const {
-  const auto find = [](const char* name) { return c10::Dispatcher::singleton().findSchemaOrThrow(name, ""); };
   const ScaleTensors& scales = weight.scales;
   if (routes.defined()) {
     using Signature = decltype(grouped_kernel<linear_on_device, false>);
-    static const auto forward_op = find("bnb::grouped_linear_4bit").typed<Signature>();
-    static const auto transposed_op = find("bnb::grouped_linear_4bit_transposed").typed<Signature>();
+    static const auto forward_op = find_operator<Signature>("bnb::grouped_linear_4bit");
+    static const auto transposed_op = find_operator<Signature>("bnb::grouped_linear_4bit_transposed");
     return (transposed ? transposed_op : forward_op)
         .call(input, routes, weight.packed, scales.absmax, weight.shape[0], weight.shape[1], weight.shape[2],
               weight.blocksize, weight.quant_type, if_defined(scales.nested_absmax), if_defined(scales.nested_map),
               if_defined(scales.offset), compute_dtype);
   }
   using Signature = decltype(linear_kernel<linear_on_device, false>);
-  static const auto forward_op = find("bnb::linear_4bit").typed<Signature>();
-  static const auto transposed_op = find("bnb::linear_4bit_transposed").typed<Signature>();
+  static const auto forward_op = find_operator<Signature>("bnb::linear_4bit");
+  static const auto transposed_op = find_operator<Signature>("bnb::linear_4bit_transposed");
   return (transposed ? transposed_op : forward_op)
       .call(input, weight.packed, scales.absmax, weight.shape[0], weight.shape[1], weight.blocksize, weight.quant_type,
             if_defined(scales.nested_absmax), if_defined(scales.nested_map), if_defined(scales.offset),

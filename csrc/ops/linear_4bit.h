@@ -67,9 +67,4 @@ void for_each_linear(const Add& add) {
 void multiply(Call& call, const Product4& product, const at::Tensor& input, const at::Tensor& bias,
               const at::Tensor& output);
 
-// Returns the output's shape.
-c10::SymDimVector check_routes(const LinearCall& linear);
-void multiply_routed(Call& call, const Product4& product, const LinearCall& linear, const at::Tensor& input,
-                     const at::Tensor& output);
-
 }  // namespace bnb::ops

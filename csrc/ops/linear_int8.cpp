@@ -1,6 +1,5 @@
 #include "ops/linear_int8.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 
 #include "ops/registration.h"
@@ -14,8 +13,7 @@ c10::SymDimVector check(const LinearInt8Call& linear) {
   constexpr const char* op = "bnb::linear_int8";
   const c10::SymIntArrayRef shape = linear.weight.sym_sizes();
   TORCH_CHECK(shape.size() == 2, op, ": the weight must be a matrix, but its shape is ", shape);
-  TORCH_CHECK(shape[1].maybe_as_int().value_or(0) < kMaxInt8Depth, op, ": a weight must have fewer than ",
-              kMaxInt8Depth, " columns for its sums to fit 32 bits, but its shape is ", shape);
+  check_int8_depth(op, shape);
   check_int8_rows(op, "weight", linear.weight, linear.absmax, linear.input.device());
   check_threshold(op, linear.threshold);
   if (linear.master.defined()) {
@@ -64,10 +62,17 @@ TORCH_LIBRARY_FRAGMENT(bnb, library) {
 }  // namespace
 
 at::Tensor LinearInt8Call::dispatch() const {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("bnb::linear_int8", "")
-                             .typed<decltype(linear_int8_kernel<linear_on_device>)>();
+  static const auto op = find_operator<decltype(linear_int8_kernel<linear_on_device>)>("bnb::linear_int8");
   return op.call(input, weight, absmax, threshold, if_defined(bias), if_defined(master));
+}
+
+at::Tensor times_decoded(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& absmax, bool transposed) {
+  static const auto decode =
+      find_operator<at::Tensor(const at::Tensor&, const at::Tensor&, at::ScalarType)>("bnb::dequantize_int8");
+  // On most CPUs torch's fp16 product is tens of times slower than its fp32 one.
+  const at::ScalarType dtype = input.is_cpu() && input.scalar_type() == at::kHalf ? at::kFloat : input.scalar_type();
+  const at::Tensor decoded = decode.call(weight, absmax, dtype);
+  return cast(cast(input, dtype).matmul(transposed ? decoded.t() : decoded), input.scalar_type());
 }
 
 }  // namespace bnb::ops

@@ -25,4 +25,7 @@ at::Tensor linear_int8_kernel(const at::Tensor& input, const at::Tensor& weight,
   return Kernel(call);
 }
 
+// `input @ W`, or `input @ W.T`, with nothing quantized but the weight.
+at::Tensor times_decoded(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& absmax, bool transposed);
+
 }  // namespace bnb::ops

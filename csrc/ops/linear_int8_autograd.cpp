@@ -1,5 +1,4 @@
 // The gradients of a dense layer with the decoded weight: rounding passes them straight through.
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
 #include "ops/gradients.h"
@@ -7,13 +6,6 @@
 
 namespace bnb::ops {
 namespace {
-
-at::Tensor decoded(const at::Tensor& weight, const at::Tensor& absmax, at::ScalarType dtype) {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("bnb::dequantize_int8", "")
-                             .typed<at::Tensor(const at::Tensor&, const at::Tensor&, at::ScalarType)>();
-  return op.call(weight, absmax, dtype);
-}
 
 at::Tensor as_matrix(const at::Tensor& tensor) { return tensor.unsqueeze(0).flatten(0, -2); }
 
@@ -35,9 +27,7 @@ struct LinearInt8 : torch::autograd::Function<LinearInt8> {
     const variable_list saved = context->get_saved_variables();
     variable_list results(5);
     if (context->needs_input_grad(0)) {
-      // On most CPUs torch's fp16 product is tens of times slower than its fp32 one.
-      const at::Tensor wide = grad.is_cpu() && grad.scalar_type() == at::kHalf ? grad.to(at::kFloat) : grad;
-      results[0] = wide.matmul(decoded(saved[0], context->saved_data["absmax"].toTensor(), wide.scalar_type()));
+      results[0] = times_decoded(grad, saved[0], context->saved_data["absmax"].toTensor(), false);
     }
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(1)) results[1] = bias_gradient(grad);
     if (saved[1].defined()) results[2] = as_matrix(grad).t().mm(as_matrix(saved[1]));
@@ -55,7 +45,7 @@ at::Tensor linear_with_autograd(LinearInt8Call& linear) {
         record<LinearInt8>(linear.input, if_defined(linear.bias), if_defined(linear.master), linear, Computed{output});
   }
   const at::ScalarType dtype = output.scalar_type();
-  if (through_input.defined()) through_input = through_input.matmul(decoded(linear.weight, linear.absmax, dtype).t());
+  if (through_input.defined()) through_input = times_decoded(through_input, linear.weight, linear.absmax, true);
   if (through_weight.defined()) through_weight = linear.input.matmul(through_weight.to(dtype).t());
   set_tangent(output, {through_input, through_weight, through_bias});
   return output;

@@ -1,6 +1,7 @@
 // Every device key, and Meta, gets the same host function.
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
 namespace bnb::ops {
@@ -18,6 +19,11 @@ template <class Function>
 void register_without_gradient(torch::Library& library, const char* name, Function function) {
   register_on_devices(library, name, function);
   library.impl(name, torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
+}
+
+template <class Signature>
+c10::TypedOperatorHandle<Signature> find_operator(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
 }
 
 }  // namespace bnb::ops

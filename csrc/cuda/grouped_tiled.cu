@@ -1,7 +1,8 @@
 // The grouped product for many rows on any GPU's tensor cores, and the transposed one. A piece of the weight is
 // decoded into shared memory as it is stored, and ldmatrix reads it in either direction.
-#include "cuda/grouped_4bit.h"
+#include "cuda/grouped.h"
 #include "cuda/mma_item.cuh"
+#include "cuda/stored_weights.cuh"
 
 namespace bnb::cuda {
 namespace {
@@ -30,27 +31,21 @@ struct alignas(16) Stage {
   static constexpr int kWeightColumns = kTransposed ? kSide : kDepth;
   T activations[kSide][kDepth + kPadding];
   T weights[kSide * kDepth / kWeightColumns][kWeightColumns + kPadding];
-  float values[16];
   int routes[kSide];
 };
 
 // One thread's share of a stage, on its way from memory: 32 weights, and eight activations of four rows.
-template <class T, bool kTransposed>
+template <class T, bool kTransposed, class Stored>
 class PendingStage {
   static constexpr int kGroupsAcross = Stage<T, kTransposed>::kWeightColumns / 32;
 
  public:
-  __device__ __forceinline__ void load(const Product4& args, const ScaleView& scales, int expert, int first_output,
+  __device__ __forceinline__ void load(const Grouped& args, const Stored& stack, int expert, int first_output,
                                        int first, const int (&input_rows)[4]) {
     const int row = (kTransposed ? first : first_output) + threadIdx.x / kGroupsAcross;
     const int column = (kTransposed ? first_output : first) + threadIdx.x % kGroupsAcross * 32;
-    codes_ = {};
-    scale_ = 0;
-    if (row < args.n && column < args.k) {
-      const int64_t element = (expert * args.n + row) * args.k + column;
-      codes_ = static_cast<const Vector<uint32_t, 4>*>(args.weight.packed.data)[element / 32];
-      scale_ = block_scale(scales, element >> scales.block_shift);
-    }
+    group_ = {};
+    if (row < args.n && column < args.k) group_ = stack.group(expert * args.n + row, column);
     const int64_t depth = kTransposed ? args.n : args.k;
     const int at = first + threadIdx.x % 8 * 8;
 #pragma unroll
@@ -60,12 +55,12 @@ class PendingStage {
     }
   }
 
-  __device__ __forceinline__ void store(Stage<T, kTransposed>& stage) const {
+  __device__ __forceinline__ void store(Stage<T, kTransposed>& stage, const typename Stored::Table& table) const {
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
       Vector<float, 8> decoded;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) decoded[i] = stage.values[codes_[word] >> 4 * (i ^ 1) & 15] * scale_;
+      for (int i = 0; i < 8; ++i) decoded[i] = group_.at(table, 8 * word + i);
       store_floats(&stage.weights[threadIdx.x / kGroupsAcross][threadIdx.x % kGroupsAcross * 32 + 8 * word], decoded);
     }
 #pragma unroll
@@ -75,8 +70,7 @@ class PendingStage {
   }
 
  private:
-  Vector<uint32_t, 4> codes_;
-  float scale_;
+  typename Stored::Group group_;
   uint4 activations_[4];
 };
 
@@ -106,17 +100,18 @@ __device__ __forceinline__ void multiply_stage(const Stage<T, kTransposed>& stag
   }
 }
 
-template <class T, bool kTransposed>
+template <class T, bool kTransposed, class Stored>
 __global__ void __launch_bounds__(kThreads, 2)
-    grouped_tiled_kernel(Product4 args, ScaleView scales, const __grid_constant__ Codebook4 codebook, Routes routes) {
+    grouped_tiled_kernel(Grouped args, const __grid_constant__ Stored stack, Routes routes) {
   __shared__ Stage<T, kTransposed> stage;
+  __shared__ typename Stored::Table table;
   const int outputs = int(kTransposed ? args.k : args.n);
   const int across = (outputs + kSide - 1) / kSide;
   const int tile = blockIdx.x / across;
   const int first_output = blockIdx.x % across * kSide;
   if (tile >= *routes.count) return;
   const int expert = routes.experts[tile];
-  if (threadIdx.x < 16) stage.values[threadIdx.x] = codebook.values[threadIdx.x];
+  stack.fill(table);
   if (threadIdx.x < kSide) stage.routes[threadIdx.x] = routes.slots[tile * kSide + threadIdx.x];
   __syncthreads();
 
@@ -129,12 +124,12 @@ __global__ void __launch_bounds__(kThreads, 2)
     strips += stage.routes[first_row_of(i)] >= 0 ? 1 : 0;
   }
   float4 sums[4][4] = {};
-  PendingStage<T, kTransposed> pending;
-  pending.load(args, scales, expert, first_output, 0, input_rows);
+  PendingStage<T, kTransposed, Stored> pending;
+  pending.load(args, stack, expert, first_output, 0, input_rows);
   for (int next = kDepth, depth = int(kTransposed ? args.n : args.k); next - kDepth < depth; next += kDepth) {
-    pending.store(stage);
+    pending.store(stage, table);
     __syncthreads();
-    if (next < depth) pending.load(args, scales, expert, first_output, next, input_rows);
+    if (next < depth) pending.load(args, stack, expert, first_output, next, input_rows);
     multiply_stage(stage, strips, sums);
     __syncthreads();
   }
@@ -154,20 +149,21 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-template <bool kTransposed>
-void launch_tiled(Context& context, const Product4& args, const Routes& routes) {
-  const Grid grid{unsigned(routes.most_tiles * ceil_div(kTransposed ? args.k : args.n, kSide)), kThreads};
+}  // namespace
+
+template <class Weight>
+void grouped_tiled(Context& context, const Gpu& gpu, const Grouped& args, const Weight& weight) {
+  const Routes routes = sort_routes(context, gpu, args, kSide);
+  const Grid grid{unsigned(routes.most_tiles * ceil_div(args.transposed ? args.k : args.n, kSide)), kThreads};
+  auto stack = stored(weight, args.k);
   with_16bit_dtype(args.dtype, [&]<class T>(T) {
-    launch<grouped_tiled_kernel<T, kTransposed>>(context, grid, args, view_of(args.weight.scales),
-                                                 *args.weight.codebook, routes);
+    if (args.transposed)
+      return launch<grouped_tiled_kernel<T, true, decltype(stack)>>(context, grid, args, stack, routes);
+    launch<grouped_tiled_kernel<T, false, decltype(stack)>>(context, grid, args, stack, routes);
   });
 }
 
-}  // namespace
-
-void grouped_4bit_tiled(Context& context, const Gpu& gpu, const Grouped4& args) {
-  (args.product.transposed ? launch_tiled<true> : launch_tiled<false>)(context, args.product,
-                                                                       sort_routes(context, gpu, args, kSide));
-}
+template void grouped_tiled(Context&, const Gpu&, const Grouped&, const Weight4&);
+template void grouped_tiled(Context&, const Gpu&, const Grouped&, const WeightInt8&);
 
 }  // namespace bnb::cuda

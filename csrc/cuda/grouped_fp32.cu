@@ -1,7 +1,7 @@
 // The grouped product without tensor cores: for fp32 activations, bf16 on sm75, and awkward sizes.
-#include "cuda/grouped_4bit.h"
+#include "cuda/grouped.h"
 #include "cuda/launch.cuh"
-#include "cuda/vectors.cuh"
+#include "cuda/stored_weights.cuh"
 
 namespace bnb::cuda {
 namespace {
@@ -10,23 +10,23 @@ constexpr int kSide = 64;  // routes and outputs of a tile; a thread has 4 by 4
 constexpr int kDepth = 32;
 constexpr int kThreads = 256;
 
-template <class T>
+template <class T, class Stored>
 __global__ void __launch_bounds__(kThreads)
-    grouped_fp32_kernel(Product4 args, ScaleView scales, const __grid_constant__ Codebook4 codebook, Routes routes) {
+    grouped_fp32_kernel(Grouped args, const __grid_constant__ Stored stack, Routes routes) {
   __shared__ __align__(16) float activations[kDepth][kSide + 4];
   __shared__ __align__(16) float weights[kDepth][kSide + 4];
-  __shared__ float values[16];
+  __shared__ typename Stored::Table table;
   const int64_t outputs = args.transposed ? args.k : args.n;
   const int64_t depth = args.transposed ? args.n : args.k;
   const int64_t tile = blockIdx.x / ceil_div(outputs, kSide);
   const int64_t first_output = blockIdx.x % ceil_div(outputs, kSide) * kSide;
   if (tile >= *routes.count) return;
   const int* slots = routes.slots + tile * kSide;
-  const int64_t first_element = routes.experts[tile] * args.n * args.k;
+  const int64_t first_row = routes.experts[tile] * args.n;
   const int own_row = threadIdx.x / 16 * 4;
   const int own_output = threadIdx.x % 16 * 4;
   const bool has_rows = slots[own_row] >= 0;
-  if (threadIdx.x < 16) values[threadIdx.x] = codebook.values[threadIdx.x];
+  stack.fill(table);
 
   float sums[4][4] = {};
   for (int64_t first = 0; first < depth; first += kDepth) {
@@ -42,12 +42,7 @@ __global__ void __launch_bounds__(kThreads)
       const int across = args.transposed ? i % kSide : i / kDepth;
       const int64_t row = args.transposed ? first + down : first_output + across;
       const int64_t column = args.transposed ? first_output + across : first + down;
-      const int64_t element = first_element + row * args.k + column;
-      weights[down][across] =
-          row < args.n && column < args.k
-              ? values[code_in_byte(static_cast<const uint8_t*>(args.weight.packed.data)[element / 2], element)] *
-                    block_scale(scales, element >> scales.block_shift)
-              : 0;
+      weights[down][across] = row < args.n && column < args.k ? stack.at(table, first_row + row, column) : 0;
     }
     __syncthreads();
     if (!has_rows) continue;
@@ -74,14 +69,16 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void grouped_4bit_fp32(Context& context, const Gpu& gpu, const Grouped4& args) {
-  const Product4& product = args.product;
+template <class Weight>
+void grouped_fp32(Context& context, const Gpu& gpu, const Grouped& args, const Weight& weight) {
   const Routes routes = sort_routes(context, gpu, args, kSide);
-  const Grid grid{unsigned(routes.most_tiles * ceil_div(product.transposed ? product.k : product.n, kSide)), kThreads};
-  with_dtype(product.dtype, [&]<class T>(T) {
-    launch<grouped_fp32_kernel<T>>(context, grid, product, view_of(product.weight.scales), *product.weight.codebook,
-                                   routes);
-  });
+  const Grid grid{unsigned(routes.most_tiles * ceil_div(args.transposed ? args.k : args.n, kSide)), kThreads};
+  auto stack = stored(weight, args.k);
+  with_dtype(args.dtype,
+             [&]<class T>(T) { launch<grouped_fp32_kernel<T, decltype(stack)>>(context, grid, args, stack, routes); });
 }
+
+template void grouped_fp32(Context&, const Gpu&, const Grouped&, const Weight4&);
+template void grouped_fp32(Context&, const Gpu&, const Grouped&, const WeightInt8&);
 
 }  // namespace bnb::cuda

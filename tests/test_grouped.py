@@ -35,17 +35,21 @@ def loop(x, routes, matrices):
 
 def check(x, routes, packed, state, transposed=False):
     matrices = reference.dequantize_4bit(packed, state).to(x.device)
+    check_fused(lambda: product(x, routes, packed, state, transposed), x, routes, matrices, transposed)
+
+
+def check_fused(run, x, routes, matrices, transposed):
     matrices = matrices if transposed else matrices.mT
     exact = loop(x.double(), routes, matrices.double())
     plain = loop(x.float(), routes, matrices.to(x.dtype).float()).to(x.dtype)
-    result = product(x, routes, packed, state, transposed)
+    result = run()
     assert (result.dtype, result.shape) == (x.dtype, exact.shape)
     assert not result[(routes < 0) | (routes >= len(matrices))].any()
     if exact.count_nonzero() >= 256:  # fewer are too few to compare two errors
         assert error(result, exact) <= 2 * error(plain, exact)
     rounding = 4 * torch.finfo(x.dtype).eps + x.shape[-1] ** 0.5 * 2**-23  # of operands and result; of the fp32 sum
     torch.testing.assert_close(result.double(), exact, rtol=0, atol=rounding * exact.abs().max())
-    assert same_bits(result, product(x, routes, packed, state, transposed))
+    assert same_bits(result, run())
 
 
 sizes = st.one_of(st.integers(9, 150), *(st.integers(1, 700 // step).map(step.__mul__) for step in (32, 64)))
@@ -107,6 +111,45 @@ def test_gradients(device, dtype):
         assert error(result, exact) <= 2 * error(plain, exact)
     with torch.autocast(device, torch.bfloat16):
         assert F.grouped_linear_4bit(x, routes, *weight).dtype == torch.bfloat16
+
+
+def int8_stack(shape, device):
+    codes, absmax, _ = torch.ops.bnb.quantize_int8(
+        torch.randn(shape, device=device) * torch.rand(*shape[:2], 1, device=device)
+    )
+    return codes, absmax, codes * (absmax[..., None] / 127)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("transposed", [False, True])
+@given(st.tuples(st.integers(1, 6), sizes, sizes), st.sampled_from([1, 5, 40, 130]), st.integers(1, 3), st.booleans())
+def test_int8_of_any_shape_and_routing(request, capped, dtype, transposed, shape, tokens, top, shared):
+    codes, absmax, matrices = int8_stack(shape, capped)
+    routes = torch.randint(-1, shape[0] + 1, (tokens, top), device=capped)
+    x = torch.randn(tokens, 1 if shared else top, shape[1 if transposed else 2], device=capped, dtype=dtype)
+    op = torch.ops.bnb.grouped_linear_int8_transposed if transposed else torch.ops.bnb.grouped_linear_int8
+    if transposed or capped == "cuda" or "metal" in request.node.name:
+        return check_fused(lambda: op(x, routes, codes, absmax, 2.0), x, routes, matrices, transposed)
+    result = op(x, routes, codes, absmax, 2.0)
+    assert not result[(routes < 0) | (routes >= shape[0])].any()
+    for expert in range(shape[0]):
+        rows = x.expand(*routes.shape, -1)[routes == expert]
+        assert same_bits(result[routes == expert], torch.ops.bnb.linear_int8(rows, codes[expert], absmax[expert], 2.0))
+
+
+def test_int8_gradients(device):
+    codes, absmax, matrices = int8_stack((8, 256, 128), device)
+    routes = torch.randint(8, (5, 2), device=device)
+    x, grad = torch.randn(5, 1, 128, device=device, requires_grad=True), torch.randn(5, 2, 256, device=device)
+
+    def layer(x):
+        return torch.ops.bnb.grouped_linear_int8(x, routes, codes, absmax)
+
+    assert error(torch.autograd.grad(layer(x), x, grad)[0], loop(grad, routes, matrices).sum(1, keepdim=True)) < 1e-6
+    assert same_bits(torch.func.jvp(layer, (x,), (2 * x,))[1], layer(2 * x))
+    assert same_bits(torch.vmap(layer)(torch.stack([x, -x]))[1], layer(-x))
+    with torch.autocast(device, torch.bfloat16):
+        assert same_bits(layer(x), layer(x.bfloat16()))
 
 
 def test_empty_and_unfit_arguments(device):

@@ -1,0 +1,45 @@
+// The four families of grouped products, and the sorting that they share. grouped.cpp chooses among them.
+#pragma once
+
+#include "cuda/product_4bit.h"
+
+namespace bnb::cuda {
+
+// The routes, sorted into tiles of one expert each. Only the device knows how many tiles there are.
+struct Routes {
+  int* count;
+  int* experts;  // of each tile
+  int* slots;    // [tile][tile_rows]: a route, which is a row of the output, or -1 after the tile's last
+  int tile_rows;
+  int most_tiles;
+  int fan;
+};
+
+// It also zeroes the output of routes that have no expert.
+Routes sort_routes(Context& context, const Gpu& gpu, const Grouped& args, int tile_rows);
+// The input row of each slot. Rows are whole units of 16 bytes.
+Buffer gather_rows(Context& context, const Gpu& gpu, const Grouped& args, const Routes& routes);
+
+// How many experts have a route, if routes are drawn evenly.
+double experts_reached(const Grouped& args);
+
+// All experts' matrices as one.
+inline Product4 stacked(const Grouped& args, const Weight4& weight) {
+  Product4 product = product_of(args, weight);
+  product.n *= args.experts;
+  return product;
+}
+
+// Any dtype, sizes and direction. `Weight` is Weight4 or WeightInt8.
+template <class Weight>
+void grouped_fp32(Context& context, const Gpu& gpu, const Grouped& args, const Weight& weight);
+// The rest need a 16-bit dtype, and k a multiple of 32. This one goes in either direction, with n a multiple of 8.
+template <class Weight>
+void grouped_tiled(Context& context, const Gpu& gpu, const Grouped& args, const Weight& weight);
+// Forward, for few rows an expert.
+void grouped_4bit_mma(Context& context, const Gpu& gpu, const Grouped& args, const Weight4& weight);
+// Forward, on Hopper. n is a multiple of 8.
+constexpr int kGroupedWgmmaRows[] = {32, 64, 128, 256};
+void grouped_4bit_wgmma(Context& context, const Gpu& gpu, const Grouped& args, const Weight4& weight, int tile_rows);
+
+}  // namespace bnb::cuda
