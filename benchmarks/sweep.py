@@ -21,6 +21,7 @@ def _time(case: Case, interface: str, library, s: Settings) -> float:
         torch.compiler.reset()
         call = partial(torch.compile(call.func, backend="aot_eager", dynamic=False), *call.args, **call.keywords)
     if interface == "captured" and s.device == "cuda":
+        torch.cuda.empty_cache()  # a capture cannot take the memory of the graphs before it
         return timing.captured([call], least=max(1, min(20, int(500 / case.floor(s)))))
     return timing.eager([call], s.device, 0.015 if s.device == "cuda" else 0.03)
 

@@ -8,7 +8,7 @@ import torch
 
 import bnb_ops
 from benchmarks import floor, layers_4bit, layers_int8, timing
-from benchmarks.draws import Settings
+from benchmarks.draws import Settings, changed
 
 ours, theirs = torch.ops.bnb, torch.ops.bitsandbytes
 
@@ -91,7 +91,7 @@ def _decode(codec: str, library, s: Settings) -> partial:
 
 
 def _rows(name: str, library, s: Settings) -> partial:
-    weight = _random(s, s.n, s.k)
+    weight = _random(changed(s, dtype=torch.float16), s.n, s.k)  # all that bitsandbytes takes on a GPU
     arguments = [weight] if name == "quant" else ours.quantize_int8(weight)[:2]
     return partial(getattr(library.functional, f"int8_vectorwise_{name}"), *arguments)
 
@@ -101,13 +101,13 @@ def _raw_codec(name: str, s: Settings) -> tuple[timing.Call, timing.Call]:
     kind = s.blocksize, s.quant_type
     nibbles = ours.quantize_4bit(x, *kind)[:2]
     blocks = (*ours.quantize_blockwise(x, code, s.blocksize)[:2], code, s.blocksize, s.dtype)
-    rows = ours.quantize_int8(x)[:2]
+    rows, half = ours.quantize_int8(x)[:2], x.half()
     our_arguments, their_name, their_arguments = {
         "quantize_4bit": ((x, *kind), name, (x, *kind, torch.uint8)),
         "dequantize_4bit": ((*nibbles, x.shape, *kind, s.dtype), name, (*nibbles, *kind, x.shape, s.dtype)),
         "quantize_blockwise": ((x, code, s.blocksize), name, (x, code, s.blocksize)),
         "dequantize_blockwise": (blocks, name, blocks),
-        "quantize_int8": ((x,), "int8_vectorwise_quant", (x,)),
+        "quantize_int8": ((half,), "int8_vectorwise_quant", (half,)),
         "dequantize_int8": ((*rows, torch.float32), "int8_vectorwise_dequant", rows),
     }[name]
     return (
@@ -130,7 +130,7 @@ def _scaled_sums(library, s: Settings) -> partial:
 
 
 def _both_ways(library, s: Settings) -> partial:
-    return partial(library.functional.int8_double_quant, _random(s, s.n, s.k))
+    return partial(library.functional.int8_double_quant, _random(s, s.n, s.k).half())
 
 
 def _embedding(kind: str, library, s: Settings) -> partial:

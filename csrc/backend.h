@@ -136,11 +136,17 @@ struct Grouped {
   Buffer routes;  // int64
   int64_t fan;
   Buffer output;
+  Buffer bias = {};  // only from as_grouped
 };
+
+// One expert, and no routes.
+static inline Grouped as_grouped(const Product4& args) {
+  return {1, args.m, args.n, args.k, args.transposed, args.dtype, args.input, {}, 1, args.output, args.bias};
+}
 
 // With one expert's sizes.
 static inline Product4 product_of(const Grouped& args, const Weight4& weight) {
-  return {weight, args.m, args.n, args.k, args.transposed, args.dtype, args.input, {}, args.output};
+  return {weight, args.m, args.n, args.k, args.transposed, args.dtype, args.input, args.bias, args.output};
 }
 
 struct WeightInt8 {
@@ -153,8 +159,7 @@ struct Route {
   bool fused;
   DType panel_dtype;
   int64_t panel_bytes;
-  int64_t granule = 1;      // the GEMM's sizes are padded to multiples of this
-  bool cuts_depth = false;  // panels are parts of the reduction, not of the outputs; only for fp32 panels
+  int64_t granule = 1;  // the GEMM's sizes are padded to multiples of this
 };
 
 // A matrix to int8 codes and one absmax a row. Outliers count for no absmax, and their whole columns get code 0.
@@ -179,6 +184,16 @@ struct DequantizeRows {
   Picks picks = {};
 };
 
+// sums[m, n] = input[m, k] @ weight[n, k].T, from int8 to int32.
+struct MatmulInt8 {
+  Buffer input;
+  Buffer weight;
+  int64_t m;
+  int64_t n;
+  int64_t k;
+  Buffer sums;
+};
+
 // The int32 product of two matrices of codes, to floats. Each has an absmax for a row or a column of it.
 struct DequantizeSums {
   Buffer sums;
@@ -200,7 +215,7 @@ struct ProductInt8 {
   int64_t k;
   float threshold;
   DType dtype;
-  Buffer input;
+  Buffer input;  // aligned to 16 bytes
   Buffer bias;
   Buffer output;
 };
@@ -213,7 +228,7 @@ struct StepTensor {
   Buffer state2;
   Buffer absmax1;
   Buffer absmax2;
-  Buffer step;  // int64: the steps taken so far, which the backend then raises
+  Buffer step;  // int64: the steps taken so far, which the backend then raises; absent if the step has a number
   int64_t count;
   uint32_t stream;  // of random numbers
 };
@@ -229,6 +244,7 @@ struct OptimizerStep {
   Buffer map2;
   const StepTensor* tensors;
   int64_t tensor_count;
+  int64_t number = 0;  // from 1, or 0 if each tensor has a count
 };
 
 // Memory that the device may page out to the host. A backend without it leaves these null.
@@ -258,6 +274,8 @@ struct Backend {
   void (*grouped_int8)(Context&, const Grouped&, const WeightInt8&);  // which leaves the input unquantized
   void (*quantize_rows)(Context&, const QuantizeRows&);
   void (*dequantize_rows)(Context&, const DequantizeRows&);
+  // It may be null, or return false, which leaves the product to torch.
+  bool (*matmul_int8)(Context&, const MatmulInt8&);
   void (*dequantize_sums)(Context&, const DequantizeSums&);
   void (*product_int8)(Context&, const ProductInt8&);
   void (*optimizer_step)(Context&, const OptimizerStep&);

@@ -40,10 +40,12 @@ def products_4bit(most_rows):
         (2301, 1024, True, FLOATS[0]),
         (35, 200, True, FLOATS[2]),
         (135, 192, True, FLOATS[0]),
+        (301, 203, False, FLOATS[2]),
+        (2801, 3001, True, FLOATS[1]),
     ]:
         packed, state = F.quantize_nf4(randn(n, k), compress_statistics=nested)
         for m in (1, 2, 7, 15, 30, 45, 60, 90, 120, 140, 180, 250):
-            if m <= (32 if dtype == torch.float32 else most_rows):
+            if m <= (128 if dtype == torch.float32 or k % 32 else most_rows):
                 bnb_ops.matmul_4bit(randn(m, k, dtype=dtype), packed, state, bias=randn(n, dtype=dtype))
 
 
@@ -61,6 +63,7 @@ def grouped_products():
 def products_int8(most_rows):
     for (n, k), dtype in zip(((264, 1104), (4304, 144), (35, 75)), FLOATS, strict=True):
         codes, absmax, _ = F.int8_vectorwise_quant(randn(n, k), threshold=3.5)
+        F.int8_linear_matmul(codes[:9], codes)
         F.int8_mm_dequant(codes.int(), absmax, randn(k).float(), bias=randn(k))
         for m in (1, 3, 7, 15, 30, 45, 60, 90, 120, 140, 180, 500):
             if m <= most_rows:
@@ -76,7 +79,8 @@ def around_torchs_gemms():
 def optimizers():
     for name, bits in itertools.product(("LAMB", "AdEMAMix", "Lion", "LARS", "RMSprop", "Adagrad"), (8, 32)):
         params = [
-            torch.nn.Parameter(randn(n, dtype=dtype)) for n, dtype in zip((9001, 4608, 5000), FLOATS, strict=True)
+            torch.nn.Parameter(randn(n, dtype=dtype)[n % 2 :])
+            for n, dtype in zip((9001, 4608, 5000), FLOATS, strict=True)
         ]
         for parameter in params:
             parameter.grad = parameter.detach().clone()

@@ -64,6 +64,7 @@ def examples(device, nested):
         "embedding_int8": ((torch.tensor([[3, 0, 3]], device=device), *int8, torch.float16), {}),
         "quantize_int8": ((values, 2.0), {}),
         "dequantize_int8": ((*int8, torch.float16), {}),
+        "matmul_int8": ((int8[0][:3], int8[0]), {}),
         "dequantize_sums": ((int8[0].int(), int8[1], code[:77], torch.float16, code[:77] if nested else None), {}),
         "linear_int8": ((tracked(2, 3, 77), *int8, 2.0, tracked(5), tracked(5, 77) if nested else None), {}),
         "grouped_linear_4bit": ((tracked(2, 1, 128), routes), stack),

@@ -1,5 +1,7 @@
 """The product with a stack of experts, against a loop over the decoded ones."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -77,11 +79,14 @@ def test_any_shape_and_routing(capped, dtype, transposed, shape, tokens, top, sh
 def test_many_experts_and_many_tokens(capped, shape):
     if capped == "cpu":
         pytest.skip("the CPU multiplies expert by expert, whatever their number")
-    weight = stack(shape, capped)
+    weight, (*int8, matrices) = stack(shape, capped), int8_stack(shape, capped)
     for tokens in (1, 9, 70, 300, 1100, 5000):
         routes = (torch.rand(tokens, 4, device=capped).square() * shape[0]).int()
         check(torch.randn(tokens, 1, shape[2], device=capped, dtype=torch.bfloat16), routes, *weight)
         check(torch.randn(tokens, 4, shape[1], device=capped, dtype=torch.float16), routes, *weight, True)
+        for dtype in FLOATS:
+            x = torch.randn(tokens, 1, shape[2], device=capped, dtype=dtype)
+            check_fused(partial(torch.ops.bnb.grouped_linear_int8, x, routes, *int8), x, routes, matrices, False)
 
 
 @pytest.mark.parametrize("tokens", [5, 300])

@@ -168,3 +168,36 @@ def test_the_separate_steps_add_up_to_the_product(device, m, n, k):
     assert (
         error(F.int8_mm_dequant(sums, row_absmax, weight_absmax) + extra, bnb_ops.matmul(x, weight, state=state)) < 1e-3
     )
+
+
+@given(
+    st.sampled_from([1, 8, 9, 17, 40, 700]),
+    st.integers(1, 2000),
+    st.integers(1, 2000),
+    st.sampled_from([1, 16]),
+    st.booleans(),
+)
+def test_the_integer_product_is_exact_and_scales(device, m, n, k, granule, shifted):
+    n, k = n + -n % granule, k + -k % granule
+    a, b = (torch.randint(-128, 128, (rows, k), dtype=torch.int8, device=device) for rows in (m, n))
+    sums = F.int8_linear_matmul(*(map(misaligned, (a, b)) if shifted else (a, b)))
+    assert torch.equal(sums.double(), a.double() @ b.double().t())
+    of_rows, of_columns, bias = (torch.rand(size, device=device) for size in (m, n, n))
+    scaled = torch.ops.bnb.dequantize_sums(
+        sums, of_rows, misaligned(of_columns) if shifted else of_columns, torch.float32, bias
+    )
+    torch.testing.assert_close(scaled, sums * of_rows[:, None] * of_columns / 127**2 + bias, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(("n", "k"), [(67, 128), (64, 131)])
+def test_many_rows_of_awkward_length_have_gradients(device, n, k):
+    weight, absmax = weights(n, k, device)
+    x = torch.randn(2, 200, k, device=device, dtype=torch.bfloat16)
+    decoded = F.int8_vectorwise_dequant(weight, absmax)
+
+    def layer(x):
+        return torch.ops.bnb.linear_int8(x, weight, absmax)
+
+    result, tangent = torch.func.jvp(layer, (x,), (x,))
+    assert error(tangent, x.float() @ decoded.t()) < 2**-8
+    assert error(torch.func.vjp(layer, x)[1](result)[0], result.float() @ decoded) < 2**-8

@@ -71,7 +71,9 @@ def test_any_shape_and_format(capped, dtype, transposed, m, n, k, blocksize, qua
     check(x, packed, state, bias, transposed)
 
 
-@pytest.mark.parametrize(("n", "k"), [(264, 14336), (2880, 2880), (17000, 544), (2301, 3072)])
+@pytest.mark.parametrize(
+    ("n", "k"), [(264, 14336), (2880, 2880), (17000, 544), (2301, 3072), (2801, 3001), (2100, 4304)]
+)
 def test_long_and_tall_weights(capped, n, k):
     packed, state = quantized(n, k, capped)
     for m in (
@@ -83,9 +85,12 @@ def test_long_and_tall_weights(capped, n, k):
             state,
             torch.randn(n, device=capped, dtype=torch.bfloat16),
         )
-    for m in (70,) if capped == "cpu" else (1, 30, 70, 128, 520):
+    for m in (70,) if capped == "cpu" else (1, 7, 30, 45, 70, 128, 520):
         check(torch.randn(m, n, device=capped, dtype=torch.float16), packed, state, transposed=True)
         check(torch.randn(m, k, device=capped, dtype=torch.float16), packed, state)
+        if capped == "cuda":
+            check(torch.randn(m, n, device=capped), packed, state, transposed=True)
+            check(torch.randn(m, k, device=capped), misaligned(packed), state, torch.randn(n, device=capped))
 
 
 @pytest.mark.parametrize("m", [1, 20, 150])

@@ -220,7 +220,8 @@ def test_stochastic_rounding_moves_what_rounding_to_nearest_cannot(capped, stoch
     assert same_bits(result, train(2)) != stochastic
 
 
-def test_the_functional_updates_match_the_classes(device):
+def test_the_functional_updates_match_the_classes(capped):
+    device = capped
     starts, grads = problem(device, steps=3, shapes=((5001,),))
     narrow, wide = misaligned(starts[0]), starts[0].clone()
     m, v = torch.zeros(2, 5001, device=device)

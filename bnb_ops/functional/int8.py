@@ -74,31 +74,20 @@ def int8_double_quant(
     if any(buffer is not None for buffer in (col_stats, row_stats, out_col, out_row)):
         raise ValueError("col_stats, row_stats, out_col and out_row must be None")
     row_codes, row_absmax, outliers = int8_vectorwise_quant(A, threshold)
+    A = A.detach() if A.requires_grad else A
     usual = A.masked_fill(A.abs() >= threshold, 0) if threshold > 0 else A
-    column_codes, column_absmax, _ = int8_vectorwise_quant(usual.unsqueeze(0).flatten(0, -2).t())
-    return row_codes, column_codes.t().contiguous().view(A.shape), row_absmax, column_absmax, outliers
+    # Transposing twice, for the operator, would take twice as long.
+    rows = usual if usual.dim() == 2 else usual.unsqueeze(0).flatten(0, -2)
+    column_absmax = (rows.abs().amax(0) if rows.numel() else rows.sum(0)).float()
+    column_codes = (usual / (column_absmax / 127).clamp_min_(2.0**-126)).round_().to(torch.int8)
+    return row_codes, column_codes, row_absmax, column_absmax, outliers
 
 
 def int8_linear_matmul(A: Tensor, B: Tensor, out: Tensor | None = None, dtype: torch.dtype = torch.int32) -> Tensor:
     """The exact `A @ B.T` of two int8 tensors."""
-    if A.dtype != torch.int8 or B.dtype != torch.int8 or dtype != torch.int32:
-        raise ValueError(f"need int8 operands and an int32 result, not {A.dtype}, {B.dtype} and {dtype}")
-    if B.dim() != 2 or A.shape[-1:] != B.shape[1:]:
-        raise ValueError(f"A of shape {list(A.shape)} cannot be multiplied by B of shape {list(B.shape)}")
-    if A.is_mps:  # which has no int8 product
-        return deliver(A.int() @ B.int().t(), out)
-    rows = A if A.dim() == 2 else A.unsqueeze(0).flatten(0, -2)
-    (m, k), n = rows.shape, B.shape[0]
-    if A.is_cuda:  # cuBLASLt accepts only some sizes
-        rows, B = _padded(rows, max(0, 17 - m), -k % 16), _padded(B, -n % 8, -k % 16)
-    sums = torch._int_mm(rows.contiguous(), B.contiguous().t())
-    if sums.shape != (m, n):
-        sums = sums[:m, :n].contiguous()
-    return deliver(sums if A.dim() == 2 else sums.view(*A.shape[:-1], n), out)
-
-
-def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
-    return torch.constant_pad_nd(matrix, (0, columns, 0, rows)) if rows or columns else matrix
+    if dtype != torch.int32:
+        raise ValueError(f"the result is int32, so dtype cannot be {dtype}")
+    return deliver(torch.ops.bnb.matmul_int8.default(A, B), out)
 
 
 def int8_mm_dequant(

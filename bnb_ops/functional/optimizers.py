@@ -7,6 +7,8 @@ from torch import Tensor
 
 # LAMB and LARS are these two with `max_unorm`.
 _RULES = {"lamb": "adam", "lars": "momentum"}
+_USUAL = {"alpha": 0, "grad_scale": 1, "max_unorm": 0, "skip_zeros": False}
+_step = torch.ops.bnb.optimizer_step.default
 
 
 def rule_of(optimizer_name: str) -> str:
@@ -28,12 +30,11 @@ def _update(
     if step < 1:
         raise ValueError(f"step counts from 1, so it cannot be {step}")
     *tensors, map1, map2 = states
-    taken = torch.full((), step - 1, dtype=torch.int64, device=p.device)
-    lists = [[] if tensor is None else [tensor] for tensor in tensors]
+    lists = [() if tensor is None else (tensor,) for tensor in tensors]
     betas = betas if name == "ademamix" else betas[:2]
-    torch.ops.bnb.optimizer_step.default(
-        [p], [g], [taken], *lists, map1, map2, rule_of(name), lr, betas, eps, weight_decay, **more
-    )
+    # Each keyword costs the host time, so those that change nothing are left out.
+    more = {key: value for key, value in more.items() if value != _USUAL[key]}
+    _step((p,), (g,), (), *lists, map1, map2, rule_of(name), lr, betas, eps, weight_decay, step=step, **more)
 
 
 def optimizer_update_32bit(

@@ -84,9 +84,11 @@ void dequantize_sums(Context& context, const DequantizeSums& args) {
 void product_4bit(Context& context, const Product4& args) {
   const auto in_bf16 = kLevels[active_level].product_4bit_bf16;
   if (in_bf16 != nullptr && args.dtype == DType::bf16 && scale_covers_64(args)) return in_bf16(context, args);
-  for (int64_t first = 0; first < args.m; first += kMaxFusedRows) {
+  // Each phase has its own copy of the activations.
+  const int64_t rows = lesser(kMaxFusedRows, 512 / row_period(args));
+  for (int64_t first = 0; first < args.m; first += rows) {
     Product4 part = args;
-    part.m = lesser(kMaxFusedRows, args.m - first);
+    part.m = lesser(rows, args.m - first);
     part.input.data = static_cast<char*>(args.input.data) + first * args.k * size_of(args.dtype);
     part.output.data = static_cast<char*>(args.output.data) + first * args.n * size_of(args.dtype);
     run<&Kernels::product_4bit>(context, part);
@@ -108,12 +110,14 @@ bool beats_fp32_gemm([[maybe_unused]] int level) {
 Route route_4bit(Context& context, const Product4& args) {
   const int level = active_level;
   const bool native = args.dtype == DType::bf16 && kLevels[level].fast_bf16_gemm;
-  const int64_t most_in_bf16 = scale_covers_64(args) ? kLevels[level].fused_bf16_rows : kMaxFusedRows;
+  // In steps of 32 the fused product is in fp32, and a bf16 GEMM soon catches up.
+  const int64_t most_in_bf16 = scale_covers_64(args) ? kLevels[level].fused_bf16_rows : 16;
   const int64_t most = native ? most_in_bf16 : beats_fp32_gemm(level) ? args.m : kMaxFusedRows;
   // One lane's running sum is too long for fp32 accuracy.
   const int64_t fused_rows = level != 0 ? most : args.dtype != DType::f32 ? 4 : 0;
+  const bool repays_phases = row_period(args) == 1 || (args.k > 32 && args.n >= 8 * row_period(args));
   return {
-      .fused = !args.transposed && args.k % 32 == 0 && args.m <= fused_rows,
+      .fused = !args.transposed && repays_phases && args.m <= fused_rows,
       .panel_dtype = native ? DType::bf16 : DType::f32,
       // A panel stays in cache. Panels of columns are wider, so that they read whole cache lines.
       .panel_bytes = greater(int64_t{context.threads} << 21, args.transposed ? 256 * args.n * (native ? 2 : 4) : 0)};
@@ -135,6 +139,7 @@ constexpr Backend kBackend{
     .grouped_int8 = nullptr,
     .quantize_rows = run<&Kernels::quantize_rows>,
     .dequantize_rows = dequantize_rows,
+    .matmul_int8 = nullptr,
     .dequantize_sums = dequantize_sums,
     .product_int8 = product_int8,
     .optimizer_step = run<&Kernels::optimizer_step>,

@@ -37,6 +37,9 @@ void product_int8_vnni(Context& context, const ProductInt8& args);
 void product_int8_neon(Context& context, const ProductInt8& args);
 void product_int8_neondot(Context& context, const ProductInt8& args);
 
+// Rows of the weight that are so far apart start at the same place in a group of 32.
+static inline int64_t row_period(const Product4& args) { return 32 / lesser(args.k & -args.k, 32); }
+
 static inline bool scale_covers_64(const Product4& args) {
   return args.k % 64 == 0 && args.weight.scales.block_shift >= 6;
 }

@@ -35,8 +35,8 @@ class Stepper {
     for (int64_t i = 0; i < args.tensor_count; ++i) {
       const StepTensor& tensor = args.tensors[i];
       first_chunks_[i + 1] = first_chunks_[i] + ceil_div(tensor.count, kChunk);
-      coefficients_[i] =
-          coefficients_for(kRule, args.settings, lr, ++*static_cast<int64_t*>(tensor.step.data), tensor.stream);
+      const int64_t number = args.number > 0 ? args.number : ++*static_cast<int64_t*>(tensor.step.data);
+      coefficients_[i] = coefficients_for(kRule, args.settings, lr, number, tensor.stream);
     }
   }
 

@@ -1,5 +1,7 @@
 // The fused 4-bit product for few rows. A vector of bytes decodes to its even and its odd weights, so the
 // activations are rearranged to match and the weight is read as it is stored.
+//
+// Where k is no multiple of 32, rows start inside a step. Each phase of them gets activations shifted to match.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -49,73 +51,91 @@ class FusedProduct {
 
  public:
   FusedProduct(Context& context, const Product4& args)
-      : args_(args), activations_(allocate<Element>(context, args.m * args.k)) {
+      : args_(args),
+        period_(row_period(args)),
+        pitch_(args.k + (period_ > 1 ? 2 * Dot::kStep - args.k % Dot::kStep : 0)),
+        activations_(allocate<Element>(context, period_ * args.m * pitch_)) {
     const int64_t deepest = lesser(kMaxDepth, kSlabBytes / (lesser(args.m, kTileRows) * int64_t{sizeof(Element)}));
-    depth_ = round_up(even_share(args.k, deepest), Dot::kStep);
+    depth_ = round_up(even_share(pitch_, deepest), Dot::kStep);
   }
 
   void run(Context& context) const {
-    parallel_for(context, ceil_div(args_.m, kTileRows), kElementsPerTask / (kTileRows * args_.k),
+    const int64_t tiles = ceil_div(args_.m, kTileRows);
+    parallel_for(context, period_ * tiles, kElementsPerTask / (kTileRows * args_.k), [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) arrange(task / tiles, task % tiles * kTileRows);
+    });
+    const int64_t groups = ceil_div(args_.n, kGroup * period_);
+    parallel_for(context, period_ * groups, 4 * kElementsPerTask / (kGroup * args_.k * args_.m),
                  [&](int64_t begin, int64_t end) {
-                   for (int64_t tile = begin; tile < end; ++tile) arrange(tile * kTileRows);
-                 });
-    parallel_for(context, ceil_div(args_.n, kGroup), 4 * kElementsPerTask / (kGroup * args_.k * args_.m),
-                 [&](int64_t begin, int64_t end) {
-                   for (int64_t group = begin; group < end; ++group) multiply_group(group * kGroup);
+                   for (int64_t task = begin; task < end; ++task) multiply_group(task / groups, task % groups);
                  });
   }
 
  private:
+  Element* activations_of(int64_t phase, int64_t row) const { return activations_ + (phase * args_.m + row) * pitch_; }
+
   // Lays a tile's activations out in the order that multiply_tile reads them.
-  void arrange(int64_t first_row) const {
+  void arrange(int64_t phase, int64_t first_row) const {
+    constexpr int64_t kRun = int64_t{2} * Dot::kWidth;
     const int64_t rows = lesser(kTileRows, args_.m - first_row);
     const T* input = static_cast<const T*>(args_.input.data) + first_row * args_.k;
-    Element* to = activations_ + first_row * args_.k;
-    for (int64_t k = 0; k < args_.k; k += 2 * Dot::kWidth) {
+    Element* to = activations_of(phase, first_row);
+    const int64_t lead = lead_of<Dot::kStep>(args_, phase);
+    for (int64_t k = -lead; k < pitch_ - lead; k += kRun, to += rows * kRun) {
       for (int64_t row = 0; row < rows; ++row) {
-        const T* from = input + row * args_.k + k;
-        for (int64_t i = 0; i < Dot::kWidth; ++i) {
-          to[row * Dot::kWidth + i] = Dot::element(from + 2 * i);
-          to[(rows + row) * Dot::kWidth + i] = Dot::element(from + 2 * i + 1);
+        const auto place = [&](const T* from) {
+          for (int64_t i = 0; i < Dot::kWidth; ++i) {
+            to[row * Dot::kWidth + i] = Dot::element(from + 2 * i);
+            to[(rows + row) * Dot::kWidth + i] = Dot::element(from + 2 * i + 1);
+          }
+        };
+        if (k >= 0 && k + kRun <= args_.k) {
+          place(input + row * args_.k + k);
+        } else {
+          T edge[kRun] = {};
+          for (int64_t i = greater(k, 0); i < lesser(k + kRun, args_.k); ++i) edge[i - k] = input[row * args_.k + i];
+          place(edge);
         }
       }
-      to += 2 * rows * Dot::kWidth;
     }
   }
 
-  void multiply_group(int64_t first_feature) const {
+  void multiply_group(int64_t phase, int64_t group) const {
+    const int64_t first_feature = group * kGroup * period_ + phase;
+    if (first_feature >= args_.n) return;
+    const int64_t length = round_up(lead_of<Dot::kStep>(args_, phase) + args_.k, Dot::kStep);
     Sums sums;
     memset(sums, 0, ceil_div(args_.m, kTileRows) * sizeof(sums[0]));
     Slab slab;
-    for (slab.first = 0; slab.first < args_.k; slab.first += depth_) {
-      slab.depth = lesser(depth_, args_.k - slab.first);
-      slab.load(args_, first_feature);
-      for (int64_t row = 0; row < args_.m; row += kTileRows) multiply_rows<kTileRows>(slab, row, sums);
+    for (slab.first = 0; slab.first < length; slab.first += depth_) {
+      slab.depth = lesser(depth_, length - slab.first);
+      slab.load(args_, first_feature, period_);
+      for (int64_t row = 0; row < args_.m; row += kTileRows)
+        multiply_rows<kTileRows>(slab, activations_of(phase, row), row, sums);
     }
     const T* bias = static_cast<const T*>(args_.bias.data);
     for (int64_t row = 0; row < args_.m; ++row) {
-      for (int64_t n = first_feature; n < lesser(first_feature + kGroup, args_.n); ++n) {
-        const float sum = sums[row / kTileRows][n - first_feature][row % kTileRows] +
-                          (bias != nullptr ? Scalar::load(bias + n) : 0.0F);
+      for (int64_t i = 0, n = first_feature; i < kGroup && n < args_.n; ++i, n += period_) {
+        const float sum = sums[row / kTileRows][i][row % kTileRows] + (bias != nullptr ? Scalar::load(bias + n) : 0.0F);
         Scalar::store(static_cast<T*>(args_.output.data) + row * args_.n + n, sum);
       }
     }
   }
 
   template <int kRows>
-  void multiply_rows(const Slab& slab, int64_t row, Sums& sums) const {
+  void multiply_rows(const Slab& slab, const Element* x, int64_t row, Sums& sums) const {
     if constexpr (kRows > 1) {
-      if (args_.m - row < kRows) return multiply_rows<kRows - 1>(slab, row, sums);
+      if (args_.m - row < kRows) return multiply_rows<kRows - 1>(slab, x, row, sums);
     }
-    for (int feature = 0; feature < kGroup; feature += kTileFeatures) multiply_tile<kRows>(slab, feature, row, sums);
+    for (int feature = 0; feature < kGroup; feature += kTileFeatures)
+      multiply_tile<kRows>(slab, x + slab.first * kRows, feature, row, sums);
   }
 
   template <int kRows>
-  BNB_INLINE void multiply_tile(const Slab& slab, int feature, int64_t row, Sums& sums) const {
+  BNB_INLINE void multiply_tile(const Slab& slab, const Element* x, int feature, int64_t row, Sums& sums) const {
     const float* values = args_.weight.codebook->values;
-    const Element* x = activations_ + row * args_.k + slab.first * kRows;
     const uint8_t* const* packed = slab.packed + feature;
-    const int64_t next_tile = kTileFeatures * args_.k / 2;
+    const int64_t next_tile = kTileFeatures * period_ * args_.k / 2;
     typename V::Floats tile[kTileFeatures][kTileRows] = {};
 
     for (int64_t step = 0; step < slab.depth / Dot::kStep; ++step, x += Dot::kStep * kRows) {
@@ -141,6 +161,8 @@ class FusedProduct {
   }
 
   const Product4& args_;
+  int64_t period_;
+  int64_t pitch_;  // whole steps, which hold a row after any lead
   Element* activations_;
   int64_t depth_;
 };

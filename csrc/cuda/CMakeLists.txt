@@ -52,11 +52,13 @@ add_library(kernels_cuda MODULE
   product_4bit_fp32.cu
   product_4bit_mma.cu
   grouped.cpp
-  grouped_fp32.cu
   grouped_4bit_mma.cu
-  grouped_tiled.cu
+  tiles.cu
+  tiles_fp32.cu
+  tiles_mma.cu
   routes.cu
   rows_int8.cu
+  product_codes.cu
   product_int8.cu
   product_int8_resident.cu
   optimizer.cu
@@ -69,7 +71,7 @@ set_target_properties(kernels_cuda PROPERTIES
 
 # MSVC cannot align a tensor map that is passed by value, so there Hopper runs the mma.sync kernels.
 if("90a-real" IN_LIST architectures AND NOT MSVC)
-  add_library(hopper OBJECT hopper.cu grouped_4bit_wgmma.cu product_4bit_wgmma.cu product_int8_wgmma.cu)
+  add_library(hopper OBJECT hopper.cu grouped_wgmma.cu product_4bit_wgmma.cu product_int8_wgmma.cu)
   set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
   target_link_libraries(kernels_cuda PRIVATE hopper)
   target_compile_definitions(kernels_cuda PRIVATE BNB_HOPPER)

@@ -18,6 +18,7 @@ const bnb::Backend* bnb_backend() {
       .grouped_int8 = grouped_int8,
       .quantize_rows = quantize_rows,
       .dequantize_rows = dequantize_rows,
+      .matmul_int8 = matmul_int8,
       .dequantize_sums = dequantize_sums,
       .product_int8 = product_int8,
       .optimizer_step = optimizer_step,

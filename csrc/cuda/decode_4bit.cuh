@@ -14,14 +14,26 @@ namespace bnb::cuda {
 template <class Element_, bool kNested_, bool kHalved_>
 struct Format {
   using Element = Element_;
+  static constexpr int kBits = 4;
   static constexpr bool kNested = kNested_;
   static constexpr bool kHalved = kHalved_;  // the two halves of 64 weights may differ in scale
 };
 
+// int8 codes, each row of which is one block. Only the wgmma product takes them.
+template <class Element_>
+struct FormatInt8 : Format<Element_, false, false> {
+  static constexpr int kBits = 8;
+};
+
 template <class Body>
-void with_format(const Product4& args, const Body& body) {
-  const bool nested = args.weight.scales.nested_map.data != nullptr;
-  const bool halved = args.weight.scales.block_shift == 5 || args.k % 64 != 0;
+void with_format(const Grouped& args, const WeightInt8& /*weight*/, const Body& body) {
+  with_16bit_dtype(args.dtype, [&]<class T>(T) { body(FormatInt8<T>{}); });
+}
+
+template <class Body>
+void with_format(const Grouped& args, const Weight4& weight, const Body& body) {
+  const bool nested = weight.scales.nested_map.data != nullptr;
+  const bool halved = weight.scales.block_shift == 5 || args.k % 64 != 0;
   with_16bit_dtype(args.dtype, [&]<class T>(T) {
     if (nested) return halved ? body(Format<T, true, true>{}) : body(Format<T, true, false>{});
     return halved ? body(Format<T, false, true>{}) : body(Format<T, false, false>{});
@@ -37,25 +49,28 @@ struct Operands {
   const T* bias;
   T* output;
   int m;
-  int n;
+  int n;  // of all the experts
   int k;
-  uint32_t groups;  // in a row
-  int group_shift;  // from a group's index in the flat weight to its block's
-  T values[16];
+  uint32_t groups = 1;  // in a row
+  int group_shift = 0;  // from a group's index in the flat weight to its block's
+  T values[16] = {};
 
-  explicit Operands(const Product4& args)
-      : packed(static_cast<const uint8_t*>(args.weight.packed.data)),
-        scales(view_of(args.weight.scales)),
+  Operands(const Grouped& args, const Weight4& weight) : Operands(args, weight.packed, view_of(weight.scales)) {
+    groups = k / 32;
+    group_shift = scales.block_shift - 5;
+    for (int i = 0; i < 16; ++i) values[i] = T(weight.codebook->values[i]);
+  }
+  Operands(const Grouped& args, const WeightInt8& weight) : Operands(args, weight.codes, {weight.absmax.data}) {}
+
+  Operands(const Grouped& args, const Buffer& codes, const ScaleView& scales)
+      : packed(static_cast<const uint8_t*>(codes.data)),
+        scales(scales),
         input(static_cast<const T*>(args.input.data)),
         bias(static_cast<const T*>(args.bias.data)),
         output(static_cast<T*>(args.output.data)),
         m(int(args.m)),
-        n(int(args.n)),
-        k(int(args.k)),
-        groups(k / 32),
-        group_shift(scales.block_shift - 5) {
-    for (int i = 0; i < 16; ++i) values[i] = T(args.weight.codebook->values[i]);
-  }
+        n(int(args.experts * args.n)),
+        k(int(args.k)) {}
 
   __device__ __forceinline__ float bias_at(int feature) const { return bias != nullptr ? float(bias[feature]) : 0.0F; }
 };
@@ -120,6 +135,26 @@ class PairDecoder {
   uint32_t column_;
 };
 
+// The same for a pair of int8 codes, which need no table: as low mantissa bits they are exact floats.
+template <class T>
+struct Int8PairDecoder {
+  // fp16 has too little range for a step, so its codes come out 128 times smaller.
+  static constexpr float kScalePerAbsmax = (std::is_same_v<T, half> ? 128.0F : 1.0F) / 127;
+
+  __device__ explicit Int8PairDecoder(const DecodeTables& /*tables*/) {}
+
+  static __device__ __forceinline__ uint32_t selector(int pair) { return pair % 2 == 0 ? 0x1100 : 0x3322; }
+
+  __device__ __forceinline__ uint32_t operator()(uint32_t word, uint32_t selector, Pair<T> scale) const {
+    constexpr bool kHalf = std::is_same_v<T, half>;
+    const uint32_t codes = __byte_perm(word, 0, selector);
+    // In fp16, 9 + code / 128, less 9. In bf16, 128 + the low seven bits, less 128 or 256.
+    const uint32_t sum = kHalf ? (codes & 0x00ff00ff) ^ 0x48804880 : (codes & 0x007f007f) | 0x43004300;
+    const uint32_t surplus = kHalf ? 0x48804880 : (codes & 0x00800080) | 0x43004300;
+    return as_bits(__hmul2(__hsub2(as_pair<T>(sum), as_pair<T>(surplus)), scale));
+  }
+};
+
 // A scale on its way from memory. It is loaded a step ahead of its use.
 template <class F>
 struct PendingScale {
@@ -142,6 +177,7 @@ struct PendingScale {
   }
 
   __device__ __forceinline__ float value(const DecodeTables& tables, float offset) const {
+    if (F::kBits == 8) return float_of(stored) * Int8PairDecoder<typename F::Element>::kScalePerAbsmax;
     return F::kNested ? nested_scale(tables.nested_map[stored], nested_absmax, offset) : float_of(stored);
   }
 };

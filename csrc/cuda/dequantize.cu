@@ -9,7 +9,9 @@ namespace bnb::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kChunks = 4;
+// Of a thread, which so has 32 codes on their way from memory.
+template <class T>
+constexpr int kChunks = 2 * sizeof(T);
 
 // As in Dequantize4.
 struct Window {
@@ -104,10 +106,10 @@ __global__ void __launch_bounds__(kThreads)
     dequantize_any_kernel(Window window, const __grid_constant__ Codes codes, T* output) {
   const float* values = share_values(codes);
   const int64_t per_row = AnyChunk<T, Codes>::per_row(window);
-  AnyChunk<T, Codes> chunks[kChunks];
+  AnyChunk<T, Codes> chunks[kChunks<T>];
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    const int64_t index = (int64_t{blockIdx.x} * kChunks + i) * kThreads + threadIdx.x;
+  for (int i = 0; i < kChunks<T>; ++i) {
+    const int64_t index = (int64_t{blockIdx.x} * kChunks<T> + i) * kThreads + threadIdx.x;
     const int64_t row = index / per_row;
     chunks[i].load(window, row, index - row * per_row);
   }
@@ -124,10 +126,10 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kPerByte = 8 / Codes::kBits;
   using Bytes = Vector<uint8_t, kWidth / kPerByte>;
   const float* values = share_values(codes);
-  const int64_t first = int64_t{blockIdx.x} * kChunks * kThreads + threadIdx.x;
+  const int64_t first = int64_t{blockIdx.x} * kChunks<T> * kThreads + threadIdx.x;
   const int64_t per_row = ceil_div(window.columns, kWidth);
 
-  if ((blockIdx.x + int64_t{1}) * kChunks * kThreads * kWidth > window.rows * window.columns) {
+  if ((blockIdx.x + int64_t{1}) * kChunks<T> * kThreads * kWidth > window.rows * window.columns) {
     __syncthreads();
 #pragma unroll 1
     for (int64_t index = first; index < window.rows * per_row; index += kThreads) {
@@ -138,11 +140,11 @@ __global__ void __launch_bounds__(kThreads)
     return;
   }
 
-  Bytes bytes[kChunks];
-  float scales[kChunks];
-  T* targets[kChunks];
+  Bytes bytes[kChunks<T>];
+  float scales[kChunks<T>];
+  T* targets[kChunks<T>];
 #pragma unroll
-  for (int chunk = 0; chunk < kChunks; ++chunk) {
+  for (int chunk = 0; chunk < kChunks<T>; ++chunk) {
     const int64_t row = kFlat ? 0 : (first + chunk * kThreads) / per_row;
     const int64_t column = (first + chunk * kThreads - row * per_row) * kWidth;
     const uint64_t element = window.first + (kFlat ? 0 : picked_row(window.picks, row) * window.pitch) + column;
@@ -152,7 +154,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   __syncthreads();
 #pragma unroll
-  for (int chunk = 0; chunk < kChunks; ++chunk) {
+  for (int chunk = 0; chunk < kChunks<T>; ++chunk) {
     Vector<float, kWidth> decoded;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) decoded[i] = values[Codes::code(bytes[chunk][i / kPerByte], i)] * scales[chunk];
@@ -167,7 +169,7 @@ void dequantize(Context& context, const Window& window, const Codes& codes, Buff
   const bool aligned = reinterpret_cast<uintptr_t>(window.codes) % Codes::kBits == 0 && window.first % 8 == 0 &&
                        (flat || (window.pitch | window.columns | window.output_pitch) % 8 == 0);
   with_dtype(dtype, [&]<class T>(T) {
-    const Grid grid{unsigned(ceil_div(window.rows * AnyChunk<T, Codes>::per_row(window), kThreads * kChunks)),
+    const Grid grid{unsigned(ceil_div(window.rows * AnyChunk<T, Codes>::per_row(window), kThreads * kChunks<T>)),
                     kThreads};
     auto* to = static_cast<T*>(output.data);
     if (!aligned) return launch<dequantize_any_kernel<T, Codes>>(context, grid, window, codes, to);

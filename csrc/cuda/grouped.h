@@ -1,4 +1,4 @@
-// The four families of grouped products, and the sorting that they share. grouped.cpp chooses among them.
+// The grouped products that decode into registers, and the sorting of routes. grouped.cpp chooses among them.
 #pragma once
 
 #include "cuda/product_4bit.h"
@@ -23,23 +23,11 @@ Buffer gather_rows(Context& context, const Gpu& gpu, const Grouped& args, const 
 // How many experts have a route, if routes are drawn evenly.
 double experts_reached(const Grouped& args);
 
-// All experts' matrices as one.
-inline Product4 stacked(const Grouped& args, const Weight4& weight) {
-  Product4 product = product_of(args, weight);
-  product.n *= args.experts;
-  return product;
-}
-
-// Any dtype, sizes and direction. `Weight` is Weight4 or WeightInt8.
-template <class Weight>
-void grouped_fp32(Context& context, const Gpu& gpu, const Grouped& args, const Weight& weight);
-// The rest need a 16-bit dtype, and k a multiple of 32. This one goes in either direction, with n a multiple of 8.
-template <class Weight>
-void grouped_tiled(Context& context, const Gpu& gpu, const Grouped& args, const Weight& weight);
-// Forward, for few rows an expert.
+// Both are forward only, and need a 16-bit dtype and k a multiple of 32. This one is for few rows an expert.
 void grouped_4bit_mma(Context& context, const Gpu& gpu, const Grouped& args, const Weight4& weight);
-// Forward, on Hopper. n is a multiple of 8.
+// On Hopper. n is even.
 constexpr int kGroupedWgmmaRows[] = {32, 64, 128, 256};
-void grouped_4bit_wgmma(Context& context, const Gpu& gpu, const Grouped& args, const Weight4& weight, int tile_rows);
+template <class Weight>
+void grouped_wgmma(Context& context, const Gpu& gpu, const Grouped& args, const Weight& weight, int tile_rows);
 
 }  // namespace bnb::cuda

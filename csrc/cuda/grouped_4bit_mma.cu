@@ -154,9 +154,8 @@ void grouped_4bit_mma(Context& context, const Gpu& gpu, const Grouped& args, con
                   int(lesser(16, (gpu.shared_bytes - sizeof(DecodeTables)) / kStripBytes))};
   // Not early: started beside the sort, it can take half as long again.
   const Grid grid{unsigned(gpu.multiprocessors), kWarps * 32, int(sizeof(DecodeTables)) + plan.tallest * kStripBytes};
-  const Product4 product = stacked(args, weight);
-  with_format(product, [&]<class F>(F) {
-    launch<grouped_mma_kernel<F>>(context, grid, Operands<typename F::Element>(product), plan);
+  with_format(args, weight, [&]<class F>(F) {
+    launch<grouped_mma_kernel<F>>(context, grid, Operands<typename F::Element>(args, weight), plan);
   });
 }
 

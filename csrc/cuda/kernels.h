@@ -15,6 +15,7 @@ void grouped_4bit(Context& context, const Grouped& args, const Weight4& weight);
 void grouped_int8(Context& context, const Grouped& args, const WeightInt8& weight);
 void quantize_rows(Context& context, const QuantizeRows& args);
 void dequantize_rows(Context& context, const DequantizeRows& args);
+bool matmul_int8(Context& context, const MatmulInt8& args);
 void dequantize_sums(Context& context, const DequantizeSums& args);
 void product_int8(Context& context, const ProductInt8& args);
 void optimizer_step(Context& context, const OptimizerStep& args);

@@ -13,6 +13,7 @@ struct Batch {
   static constexpr int kCapacity = 160;  // 13 KB of arguments
 
   Settings settings;
+  int64_t number;
   const float* lr;
   const float* maps[2];
   float2* squares;  // of the parameter and the direction, at thread block + tensor; null without clipping
@@ -38,8 +39,8 @@ __device__ __forceinline__ void for_each_part(const Batch& batch, const Body& bo
 
 template <Rule kRule>
 __device__ __forceinline__ Coefficients coefficients_of(const Batch& batch, const StateTensor& tensor) {
-  return coefficients_for(kRule, batch.settings, batch.lr != nullptr ? *batch.lr : batch.settings.lr, *tensor.step + 1,
-                          tensor.stream);
+  return coefficients_for(kRule, batch.settings, batch.lr != nullptr ? *batch.lr : batch.settings.lr,
+                          batch.number > 0 ? batch.number : *tensor.step + 1, tensor.stream);
 }
 
 template <Rule kRule, bool kQuantized>
@@ -173,6 +174,7 @@ void optimizer_step(Context& context, const OptimizerStep& args) {
   const int64_t batch_size = even_share(args.tensor_count, Batch::kCapacity);
   for (int64_t first = 0; first < args.tensor_count; first += batch_size) {
     Batch batch{.settings = args.settings,
+                .number = args.number,
                 .lr = static_cast<const float*>(args.lr.data),
                 .maps = {static_cast<const float*>(args.map1.data), static_cast<const float*>(args.map2.data)},
                 .count = int(lesser(batch_size, args.tensor_count - first))};
@@ -187,7 +189,7 @@ void optimizer_step(Context& context, const OptimizerStep& args) {
         (args.quantized ? launch_batch<T, kRule, true> : launch_batch<T, kRule, false>)(context, gpu, batch);
       });
     });
-    launch<count_step_kernel>(context, {1, batch.count}, counters);
+    if (args.number == 0) launch<count_step_kernel>(context, {1, batch.count}, counters);
   }
 }
 

@@ -56,7 +56,7 @@ class StateBlock {
   using State = typename Arrays::State;
   static constexpr int kMoments = Arrays::kMoments;
   // A lane has runs of at most 16 bytes, so that a warp's accesses leave no gaps.
-  static constexpr int kRun = sizeof(T) == 4 || !kQuantized ? 4 : 8;
+  static constexpr int kRun = !kWhole ? 1 : sizeof(T) == 4 || !kQuantized ? 4 : 8;
 
  public:
   Vector<float, 8> p;
@@ -118,30 +118,28 @@ class StateBlock {
   template <class E>
   using Words = Vector<uint32_t, 2 * sizeof(E)>;
   template <class E>
-  using Run = Vector<uint32_t, kRun * sizeof(E) / 4>;
+  using Run =
+      std::conditional_t<kWhole, Vector<uint32_t, greater(kRun * sizeof(E) / 4, 1)>, Vector<uint8_t, sizeof(E)>>;
 
   template <class E>
   __device__ __forceinline__ Words<E> load(const E* array) const {
-    Words<E> words;
+    Vector<Run<E>, 8 / kRun> runs = {};
 #pragma unroll
     for (int i = 0; i < 8; i += kRun) {
-      const E* from = array + element(i);
-      reinterpret_cast<Run<E>*>(words.items)[i / kRun] =
-          kWhole ? *reinterpret_cast<const Run<E>*>(from) : load_ragged<kRun>(from, arrays_.count - int(element(i)));
+      if (has(i)) runs[i / kRun] = *reinterpret_cast<const Run<E>*>(array + element(i));
     }
+    Words<E> words;
+    memcpy(&words, &runs, sizeof(words));
     return words;
   }
 
   template <class E>
   __device__ __forceinline__ void store(E* array, const Words<E>& words) const {
+    Vector<Run<E>, 8 / kRun> runs;
+    memcpy(&runs, &words, sizeof(words));
 #pragma unroll
     for (int i = 0; i < 8; i += kRun) {
-      const Run<E>& run = reinterpret_cast<const Run<E>*>(words.items)[i / kRun];
-      if constexpr (kWhole) {
-        *reinterpret_cast<Run<E>*>(array + element(i)) = run;
-      } else {
-        store_ragged<kRun>(array + element(i), run, arrays_.count - int(element(i)));
-      }
+      if (has(i)) *reinterpret_cast<Run<E>*>(array + element(i)) = runs[i / kRun];
     }
   }
 

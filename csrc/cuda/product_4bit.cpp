@@ -7,14 +7,22 @@
 namespace bnb::cuda {
 namespace {
 
-enum class Family { kPanels, kFp32, kMma, kMmaOrWgmma };
+enum class Family { kPanels, kTiles, kFp32, kMma, kMmaOrWgmma };
+
+// For any sizes, alignment and direction.
+Family general_family(const Gpu& gpu, const Product4& args) {
+  if (args.m > 128) return Family::kPanels;
+  // A small weight is soon decoded, and needs little room. Few rows are what generation has, and it should not need
+  // room for a large one.
+  const int64_t small = args.transposed && args.m > 64 ? 32 << 20 : 8 << 20;
+  return has_tensor_cores(gpu, args.dtype) && args.n * args.k <= small ? Family::kPanels : Family::kTiles;
+}
 
 Family choose(const Gpu& gpu, const Product4& args) {
-  if (args.transposed || !is_addressable(args.weight.packed.data, args.n, args.k)) return Family::kPanels;
+  if (args.transposed || !is_addressable(args.weight.packed.data, args.n, args.k)) return general_family(gpu, args);
   if (!has_tensor_cores(gpu, args.dtype) || args.k % 32 != 0) {
-    // Where decoding once, for a GEMM with or without tensor cores, catches up.
-    const int64_t most_rows = (has_tensor_cores(gpu, args.dtype) ? 12 : 48) / (args.k % 8 == 0 ? 1 : 2);
-    return args.m <= most_rows ? Family::kFp32 : Family::kPanels;
+    const int64_t most_rows = (has_tensor_cores(gpu, args.dtype) ? 8 : 12) / (args.k % 8 == 0 ? 1 : 2);
+    return args.m <= most_rows ? Family::kFp32 : general_family(gpu, args);
   }
   if (gpu.hopper) {
     // With this many rows, decoding once is a small price for cuBLAS's tiles, which need aligned outputs.
@@ -28,22 +36,18 @@ Family choose(const Gpu& gpu, const Product4& args) {
 
 Route route_4bit(Context& context, const Product4& args) {
   const Gpu gpu = use_gpu(context.device);
-  const DType dtype = has_tensor_cores(gpu, args.dtype) ? args.dtype : DType::f32;
-  // Few rows are what generation has, and it should not need room for a dense weight. cuBLAS's fp32 kernels need all
-  // the outputs at once to fill the GPU.
-  const bool few_rows = args.m <= 128;
-  const bool cuts_depth = few_rows && dtype == DType::f32;
+  const bool narrow = has_tensor_cores(gpu, args.dtype);
   return {.fused = choose(gpu, args) != Family::kPanels,
-          .panel_dtype = dtype,
-          .panel_bytes = few_rows ? greater(16 << 20, cuts_depth ? (args.n + 8) * (args.k + 8) : 0) : 512 << 20,
-          .granule = dtype == DType::f32 ? 1 : 8,
-          .cuts_depth = cuts_depth};
+          .panel_dtype = narrow ? args.dtype : DType::f32,
+          .panel_bytes = 512 << 20,
+          .granule = narrow ? 8 : 1};
 }
 
 void product_4bit(Context& context, const Product4& args) {
   const Gpu gpu = use_gpu(context.device);
   const Family family = choose(gpu, args);
-  if (family == Family::kFp32) return product_4bit_fp32(context, args);
+  if (family == Family::kTiles) return multiply_tiles(context, gpu, as_grouped(args), args.weight);
+  if (family == Family::kFp32) return product_4bit_fp32(context, as_grouped(args), args.weight);
 #ifdef BNB_HOPPER
   if (family == Family::kMmaOrWgmma && args.m > 4) {
     const WgmmaChoice best = best_wgmma(gpu, args);

@@ -1,4 +1,4 @@
-// The three families of fused 4-bit products. product_4bit.cpp chooses among them.
+// The families of fused 4-bit products. product_4bit.cpp chooses among them.
 #pragma once
 
 #include "cuda/device.h"
@@ -18,10 +18,18 @@ inline bool is_addressable(const void* data, int64_t rows, int64_t columns) {
          reinterpret_cast<uintptr_t>(data) % 16 == 0;
 }
 
-// Any dtype and any k, on fp32 units.
-void product_4bit_fp32(Context& context, const Product4& args);
-// The same for each of fewer than 2^16 routes, which share no work.
-void product_4bit_by_route(Context& context, const Grouped& args, const Weight4& weight);
+// Any dtype and any k, on fp32 units, for a few rows. Routes share no work, and there are fewer than 2^16.
+void product_4bit_fp32(Context& context, const Grouped& args, const Weight4& weight);
+
+// Any sizes, alignment and direction, with or without routes. `Weight` is Weight4 or WeightInt8.
+template <class Weight>
+void tiles_mma(Context& context, const Gpu& gpu, const Grouped& args, const Weight& weight);
+template <class Weight>
+void tiles_fp32(Context& context, const Gpu& gpu, const Grouped& args, const Weight& weight);
+template <class Weight>
+void multiply_tiles(Context& context, const Gpu& gpu, const Grouped& args, const Weight& weight) {
+  (has_tensor_cores(gpu, args.dtype) ? tiles_mma<Weight> : tiles_fp32<Weight>)(context, gpu, args, weight);
+}
 
 // 16-bit dtypes, on any GPU's tensor cores. k is a multiple of 32.
 struct MmaPlan {

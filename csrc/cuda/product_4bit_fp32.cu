@@ -13,17 +13,10 @@ constexpr int kWarps = 4;
 constexpr int kFeatures = 4;  // weight rows of a thread block, which share each load of activations
 constexpr int kWidth = 8;     // weights in a word
 
-// Without routes there is one expert.
-struct Routing {
-  const int64_t* routes = nullptr;
-  int64_t experts = 1;
-  uint32_t fan = 1;
-};
-
 // A ragged row starts inside a word, `lead` weights in. Rows that are `period` apart have the same lead.
 template <class T, int kRows, bool kRagged>
 __global__ void __launch_bounds__(kWarps * 32)
-    product_fp32_kernel(Product4 args, Routing routing, ScaleView scales, int period,
+    product_fp32_kernel(Grouped args, const uint8_t* packed, ScaleView scales, int period,
                         const __grid_constant__ Codebook4 codebook) {
   __shared__ float values[16];
   __shared__ float partial[kWarps][kRows][kFeatures];
@@ -32,12 +25,12 @@ __global__ void __launch_bounds__(kWarps * 32)
   const int apart = kRagged ? period : 1;
   const int64_t first_feature = int64_t{blockIdx.x / apart} * kFeatures * apart + blockIdx.x % apart;
   const int64_t first_row = blockIdx.y * kRows;
-  const bool routed = kRows == 1 && routing.routes != nullptr;
-  const uint64_t expert = routed ? routing.routes[first_row] : 0;
+  const bool routed = kRows == 1 && args.routes.data != nullptr;
+  const uint64_t expert = routed ? static_cast<const int64_t*>(args.routes.data)[first_row] : 0;
   const int64_t start = (expert * args.n + first_feature) * args.k;
   const int lead = kRagged ? int(start % kWidth) : 0;
-  const int words = expert < routing.experts && first_feature < args.n ? int(ceil_div(lead + args.k, kWidth)) : 0;
-  const int64_t bytes = ceil_div(routing.experts * args.n * args.k, 2);
+  const int words = expert < args.experts && first_feature < args.n ? int(ceil_div(lead + args.k, kWidth)) : 0;
+  const int64_t bytes = ceil_div(args.experts * args.n * args.k, 2);
 
   float sums[kRows][kFeatures] = {};
 #pragma unroll 2
@@ -48,7 +41,7 @@ __global__ void __launch_bounds__(kWarps * 32)
     for (int f = 0; f < kFeatures; ++f) {
       const int64_t index =
           uint64_t(start + (first_feature + f * apart < args.n ? f * apart * args.k : 0)) / kWidth + word;
-      const uint8_t* from = static_cast<const uint8_t*>(args.weight.packed.data) + 4 * index;
+      const uint8_t* from = packed + 4 * index;
       const uint32_t codes = kRagged && 4 * index + 4 > bytes ? load_ragged<4>(from, int(bytes % 4))[0]
                                                               : *reinterpret_cast<const uint32_t*>(from);
       scale[f] = block_scale(scales, index * kWidth >> scales.block_shift);
@@ -57,7 +50,7 @@ __global__ void __launch_bounds__(kWarps * 32)
     }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const int64_t source = routed ? blockIdx.y / routing.fan : lesser(first_row + r, args.m - 1);
+      const int64_t source = routed ? blockIdx.y / uint32_t(args.fan) : lesser(first_row + r, args.m - 1);
       const T* row = static_cast<const T*>(args.input.data) + source * args.k;
       const int column = word * kWidth - lead;
       Vector<float, kWidth> x;
@@ -93,14 +86,15 @@ __global__ void __launch_bounds__(kWarps * 32)
 }
 
 template <int kRows>
-void launch_rows(Context& context, const Product4& args, const Routing& routing) {
+void launch_rows(Context& context, const Grouped& args, const Weight4& weight) {
   const int period = int(kWidth / std::gcd(args.k, kWidth));
   const Grid grid{dim3(unsigned(ceil_div(args.n, kFeatures * period) * period), unsigned(ceil_div(args.m, kRows))),
                   kWarps * 32};
   with_dtype(args.dtype, [&]<class T>(T) {
     const auto run = [&]<bool kRagged> {
-      launch<product_fp32_kernel<T, kRows, kRagged>>(context, grid, args, routing, view_of(args.weight.scales), period,
-                                                     *args.weight.codebook);
+      launch<product_fp32_kernel<T, kRows, kRagged>>(context, grid, args,
+                                                     static_cast<const uint8_t*>(weight.packed.data),
+                                                     view_of(weight.scales), period, *weight.codebook);
     };
     period > 1 ? run.template operator()<true>() : run.template operator()<false>();
   });
@@ -108,15 +102,10 @@ void launch_rows(Context& context, const Product4& args, const Routing& routing)
 
 }  // namespace
 
-void product_4bit_fp32(Context& context, const Product4& args) {
+void product_4bit_fp32(Context& context, const Grouped& args, const Weight4& weight) {
   constexpr decltype(&launch_rows<1>) launchers[] = {launch_rows<1>, launch_rows<2>, launch_rows<3>,
                                                      launch_rows<4>, launch_rows<5>, launch_rows<6>};
-  launchers[even_share(args.m, std::ssize(launchers)) - 1](context, args, {});
-}
-
-void product_4bit_by_route(Context& context, const Grouped& args, const Weight4& weight) {
-  launch_rows<1>(context, product_of(args, weight),
-                 {static_cast<const int64_t*>(args.routes.data), args.experts, uint32_t(args.fan)});
+  launchers[args.routes.data != nullptr ? 0 : even_share(args.m, std::ssize(launchers)) - 1](context, args, weight);
 }
 
 }  // namespace bnb::cuda

@@ -50,7 +50,7 @@ MmaPlan plan_mma(const Gpu& gpu, const Product4& whole) {
 void product_4bit_mma(Context& context, const Gpu& gpu, const Product4& whole, const MmaPlan& plan) {
   const Product4 args = folded(whole, plan.fold_shift);
   with_tile(plan.tile_rows, [&]<class Tile>(Tile) {
-    with_format(args, [&]<class F>(F) { launch_mma<F, Tile>(context, gpu, args, plan); });
+    with_format(as_grouped(args), args.weight, [&]<class F>(F) { launch_mma<F, Tile>(context, gpu, args, plan); });
   });
 }
 

@@ -220,7 +220,8 @@ void launch_mma(Context& context, const Gpu& gpu, const Product4& args, const Mm
   const Bands bands{int(ceil_div(tiles, plan.bands)), (tiles - 1) % plan.bands + 1, plan.fold_shift};
   const Grid grid{dim3(plan.bands, unsigned(ceil_div(args.m, Tile::kRows))), Tile::kThreads,
                   mma_shared_bytes<Tile>(args.m, bands.tiles), gpu.level == kSm90};
-  launch<product_mma_kernel<F, Tile>>(context, grid, Operands<typename F::Element>(args), bands, grid.early);
+  launch<product_mma_kernel<F, Tile>>(context, grid, Operands<typename F::Element>(as_grouped(args), args.weight),
+                                      bands, grid.early);
 }
 
 }  // namespace bnb::cuda

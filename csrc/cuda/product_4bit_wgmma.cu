@@ -12,9 +12,9 @@ void launch_shape(Context& context, const Gpu& gpu, const Product4& args, const 
     using Tile = WgmmaTile<kWgmmaShapes[kShape].rows, kWgmmaShapes[kShape].features>;
     Schedule schedule(args.m, args.n, ceil_div(args.k, kStep), Tile::kRows, Tile::kFeatures, plan.block_steps);
     allocate_pieces(context, schedule);
-    with_format(args, [&]<class F>(F) {
+    with_format(as_grouped(args), args.weight, [&]<class F>(F) {
       using T = typename F::Element;
-      const Operands<T> operands(args);
+      const Operands<T> operands(as_grouped(args), args.weight);
       launch_wgmma<F, Tile>(context, operands, schedule, schedule.blocks());
       gather_pieces<T>(context, gpu, schedule, {operands.output, operands.bias, operands.m, operands.n});
     });

@@ -8,30 +8,39 @@
 
 namespace bnb::cuda {
 
-template <int kRows_, int kFeatures_>
+template <int kRows_, int kFeatures_, int kBits = 4>
 struct WgmmaTile {
   static constexpr int kRows = kRows_;
   static constexpr int kFeatures = kFeatures_;
   // With few rows decoding is all the work, and it needs more warps to hide its latency: teams take steps in turn.
-  static constexpr int kTeams = kRows * kFeatures <= 4096 ? 2 : 1;
+  static constexpr int kTeams = kRows * kFeatures <= 4096 && kBits == 4 ? 2 : 1;
   static constexpr int kTeamThreads = 2 * kFeatures;
   static constexpr int kMathThreads = kTeams * kTeamThreads;
   // Only the widest tile needs a whole loading warpgroup, for the registers that it gives away.
   static constexpr bool kTradesRegisters = kRows > 192;
   static constexpr int kThreads = kMathThreads + (kTradesRegisters ? 128 : 32);
   // The narrow tiles leave room for the kernel that gathers pieces, so that it starts early.
-  static constexpr int kRegisters = kRows <= 16 ? 80 : kRows <= 32 ? 96 : kRows <= 64 ? 136 : kRows <= 128 ? 152 : 168;
+  static constexpr int kRegisters = kBits == 8     ? 168
+                                    : kRows <= 16  ? 80
+                                    : kRows <= 32  ? 96
+                                    : kRows <= 64  ? 136
+                                    : kRows <= 128 ? 152
+                                                   : 168;
 
-  static constexpr int kDepth = kRows <= 64 ? 256 : kRows <= 128 ? 128 : 64;  // weights of a row in one stage
-  static constexpr int kBurst = kRows <= 16 || kRows > 128 ? 1 : 2;           // groups of 32 weights in one commit
+  static constexpr int kDepth = kRows <= 64 && kBits == 4 ? 256
+                                : kRows <= 128            ? 128
+                                                          : 64;      // weights of a row in one stage
+  static constexpr int kBurst = kRows <= 16 || kRows > 128 ? 1 : 2;  // groups of 32 weights in one commit
+  static constexpr int kRowBytes = kDepth * kBits / 8;
 
   struct alignas(1024) Stage {
     uint8_t activations[kDepth / 64][kRows * 128];
-    uint8_t weights[kFeatures * kDepth / 2];
+    uint8_t weights[kFeatures * kRowBytes];
   };
   // More stages than this only delay the first, which queues behind the others' loads.
   static constexpr int kStages =
-      int(lesser(((kRows > 192 ? 192 : 175) << 10) / sizeof(Stage), kRows == 32 ? 4 : 6)) / kTeams * kTeams;
+      int(lesser(((kRows > 192 ? 192 : 175) << 10) / sizeof(Stage), kRows == 32 && kTeams == 2 ? 4 : 6)) / kTeams *
+      kTeams;
 
   struct Shared {
     Stage stages[kStages];
@@ -65,7 +74,7 @@ __device__ __forceinline__ void load_stages(typename Tile::Shared& shared, const
       Barrier& full = shared.full[ring.stage];
       shared.empty[ring.stage].wait(ring.parity ^ 1);
       full.arrive_expecting(schedule.tile_rows * Tile::kDepth * 2 + sizeof(stage.weights));
-      copy_box(stage.weights, matrices.weights, first_feature, k / 2, full);
+      copy_box(stage.weights, matrices.weights, first_feature, k / (8 / F::kBits), full);
 #pragma unroll
       for (int box = 0; box < Tile::kDepth / 64; ++box) {
         copy_box(stage.activations[box], matrices.activations, first_row, 2 * (k + 64 * box), full);
@@ -144,12 +153,19 @@ class StageMultiplier {
 
  private:
   static __device__ __forceinline__ void read(const typename Tile::Stage& stage, int first_group, Words& words) {
-    constexpr int kRowBytes = Tile::kDepth / 2;
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kBurst; ++i) {
-      const uint32_t byte =
-          swizzle<kRowBytes>((feature_in_tile<Tile>() + i % 2) * kRowBytes) ^ (first_group + i / 2) * 16;
-      words[i] = *reinterpret_cast<const Vector<uint32_t, 4>*>(stage.weights + byte);
+      const uint32_t row = swizzle<Tile::kRowBytes>((feature_in_tile<Tile>() + i % 2) * Tile::kRowBytes);
+      const uint32_t group = (first_group + i / 2) * 4 * F::kBits;
+      if constexpr (F::kBits == 4) {
+        words[i] = *reinterpret_cast<const Vector<uint32_t, 4>*>(stage.weights + (row ^ group));
+      } else {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          words[i][j] =
+              *reinterpret_cast<const uint32_t*>(stage.weights + (row ^ (threadIdx.x & 2) * 2 ^ (group + 8 * j)));
+        }
+      }
     }
   }
 
@@ -158,7 +174,7 @@ class StageMultiplier {
   }
 
   typename Tile::Shared& shared_;
-  PairDecoder<T> decode_;
+  std::conditional_t<F::kBits == 4, PairDecoder<T>, Int8PairDecoder<T>> decode_;
   Ring<Tile::kStages> ring_;
   int in_flight_ = -1;  // the stage that the tensor cores may still be reading
 };
@@ -277,7 +293,7 @@ __global__ void __maxnreg__(Tile::kRegisters)
     if (elect_one()) load_stages<F, Tile>(shared, matrices, operands, schedule);
   } else {
     if constexpr (Tile::kTradesRegisters) take_registers<240>();
-    shared.tables.template fill_pairs<Tile::kMathThreads>(operands);
+    if constexpr (F::kBits == 4) shared.tables.template fill_pairs<Tile::kMathThreads>(operands);
     await_previous_kernel();
     multiply_stages<F, Tile>(shared, operands, schedule);
   }
@@ -286,8 +302,9 @@ __global__ void __maxnreg__(Tile::kRegisters)
 template <class F, class Tile, class Order>
 void launch_wgmma(Context& context, const Operands<typename F::Element>& operands, const Order& schedule, int blocks) {
   const int64_t k = operands.k;
-  const WgmmaMatrices matrices{describe_matrix(operands.packed, operands.n, k / 2, Tile::kFeatures, Tile::kDepth / 2),
-                               describe_matrix(operands.input, operands.m, k * 2, schedule.tile_rows, 128)};
+  const WgmmaMatrices matrices{
+      describe_matrix(operands.packed, operands.n, k * F::kBits / 8, Tile::kFeatures, Tile::kRowBytes),
+      describe_matrix(operands.input, operands.m, k * 2, schedule.tile_rows, 128)};
   const Grid grid{unsigned(blocks), Tile::kThreads, sizeof(typename Tile::Shared), true};
   launch<product_wgmma_kernel<F, Tile, Order>>(context, grid, matrices, operands, schedule);
 }

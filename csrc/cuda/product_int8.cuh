@@ -1,16 +1,10 @@
 // What the kernels of LLM.int8's product share: their operands, and the workspace for the quantized input.
 #pragma once
 
+#include "cuda/product_codes.cuh"
 #include "cuda/rows_int8.cuh"
 
 namespace bnb::cuda {
-
-// d[8, 8] += a[8, 16] @ b[8, 16].T, the one int8 shape that every generation has.
-__device__ __forceinline__ void mma_int8(int (&d)[2], uint32_t a, uint32_t b) {
-  asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-      : "+r"(d[0]), "+r"(d[1])
-      : "r"(a), "r"(b));
-}
 
 struct PitchedInt8 : ProductInt8 {
   int64_t weight_pitch;
@@ -69,7 +63,7 @@ struct Int8Operands {
 };
 
 // Each thread block quantizes the input for itself, so it must be a few rows that fit in shared memory.
-// k is a multiple of 16, and the weight and the input are aligned to 16 bytes.
+// k is a multiple of 16, and the weight is aligned to 16 bytes.
 bool fits_resident_int8(const Gpu& gpu, const ProductInt8& args);
 void product_int8_resident(Context& context, const Gpu& gpu, const ProductInt8& args);
 

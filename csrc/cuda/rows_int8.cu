@@ -7,36 +7,8 @@ namespace bnb::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kChunks = 4;
-constexpr int kStretch = 512;
 
-// A warp takes a stretch of one row, so that any alignment reads and writes whole lines.
-// `Row(args, row)(column)` is an element of the output.
-template <class T, class Row, class Arguments>
-__global__ void __launch_bounds__(kThreads) fill_rows_kernel(Arguments args, int64_t stretches) {
-  const int64_t unit = int64_t{blockIdx.x} * (kThreads / 32) + threadIdx.x / 32;
-  const int64_t row = unit / stretches;
-  if (row >= args.rows) return;
-  const Row source(args, row);
-  const int64_t first = (unit - row * stretches) * kStretch + threadIdx.x % 32;
-  float values[kStretch / 32];
-#pragma unroll
-  for (int i = 0; i < kStretch / 32; ++i) values[i] = source(lesser(first + 32 * i, args.columns - 1));
-  T* output = static_cast<T*>(args.output.data) + row * args.columns + first;
-#pragma unroll
-  for (int i = 0; i < kStretch / 32; ++i) {
-    if (first + 32 * i < args.columns) output[32 * i] = T(values[i]);
-  }
-}
-
-template <class Row, class Arguments>
-void fill_rows(Context& context, const Arguments& args) {
-  const int64_t stretches = ceil_div(args.columns, kStretch);
-  const Grid grid{unsigned(ceil_div(args.rows * stretches, kThreads / 32)), kThreads};
-  with_dtype(args.dtype,
-             [&]<class T>(T) { launch<fill_rows_kernel<T, Row, Arguments>>(context, grid, args, stretches); });
-}
-
+// Each of these is a row of the output. `at` reads whole vectors, so its arrays must be aligned for them.
 struct RowOfCodes {
   const int8_t* codes;
   float step;
@@ -46,7 +18,15 @@ struct RowOfCodes {
     codes = static_cast<const int8_t*>(args.codes.data) + source * args.columns;
     step = int8_step(static_cast<const float*>(args.absmax.data)[source]);
   }
-  __device__ float operator()(int64_t column) const { return float(codes[column]) * step; }
+
+  template <int kWidth>
+  __device__ Vector<float, kWidth> at(int64_t column) const {
+    const auto loaded = *reinterpret_cast<const Vector<int8_t, kWidth>*>(codes + column);
+    Vector<float, kWidth> values;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) values[i] = float(loaded[i]) * step;
+    return values;
+  }
 };
 
 struct RowOfSums {
@@ -60,27 +40,50 @@ struct RowOfSums {
         absmax(static_cast<const float*>(args.row_absmax.data)[row]),
         column_absmax(static_cast<const float*>(args.column_absmax.data)),
         bias(static_cast<const float*>(args.bias.data)) {}
-  __device__ float operator()(int64_t column) const {
-    return scaled_sum(sums[column], absmax, column_absmax[column]) + (bias != nullptr ? bias[column] : -0.0F);
+
+  template <int kWidth>
+  __device__ Vector<float, kWidth> at(int64_t column) const {
+    const auto loaded = *reinterpret_cast<const Vector<int32_t, kWidth>*>(sums + column);
+    const auto scales = load_floats<kWidth>(column_absmax + column);
+    Vector<float, kWidth> values = bias != nullptr ? load_floats<kWidth>(bias + column) : Vector<float, kWidth>{};
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) values[i] += scaled_sum(loaded[i], absmax, scales[i]);
+    return values;
   }
 };
 
-// For rows of whole, aligned words.
-template <class T>
-__global__ void __launch_bounds__(kThreads) dequantize_words_kernel(DequantizeRows args) {
-  constexpr int kWidth = 16 / sizeof(T);
-  int64_t element = (int64_t{blockIdx.x} * kChunks * kThreads + threadIdx.x) * kWidth;
+// A warp takes a stretch of one row, and a lane kChunks vectors of it.
+template <class T, class Row, int kWidth, int kChunks, class Arguments>
+__global__ void __launch_bounds__(kThreads) fill_rows_kernel(Arguments args, int64_t stretches) {
+  const int64_t unit = int64_t{blockIdx.x} * (kThreads / 32) + threadIdx.x / 32;
+  const int64_t row = unit / stretches;
+  if (row >= args.rows) return;
+  const Row source(args, row);
+  const int64_t first = ((unit - row * stretches) * kChunks * 32 + threadIdx.x % 32) * kWidth;
+  Vector<float, kWidth> values[kChunks];
 #pragma unroll
-  for (int chunk = 0; chunk < kChunks; ++chunk, element += kThreads * kWidth) {
-    if (element >= args.rows * args.columns) return;
-    const int64_t row = element / args.columns;
-    const RowOfCodes source(args, row);
-    const auto codes = *reinterpret_cast<const Vector<int8_t, kWidth>*>(source.codes + (element - row * args.columns));
-    Vector<float, kWidth> values;
+  for (int i = 0; i < kChunks; ++i)
+    values[i] = source.template at<kWidth>(lesser(first + 32 * kWidth * i, args.columns - kWidth));
+  T* output = static_cast<T*>(args.output.data) + row * args.columns + first;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) values[i] = float(codes[i]) * source.step;
-    store_floats(static_cast<T*>(args.output.data) + element, values);
+  for (int i = 0; i < kChunks; ++i) {
+    if (first + 32 * kWidth * i >= args.columns) return;
+    if constexpr (kWidth == 1) {
+      output[32 * i] = T(values[i][0]);
+    } else {
+      store_floats(output + 32 * kWidth * i, values[i]);
+    }
   }
+}
+
+template <class Row, int kWidth, int kChunks, class Arguments>
+void fill_rows(Context& context, const Arguments& args) {
+  use_gpu(context.device);
+  const int64_t stretches = ceil_div(args.columns, 32 * kChunks * kWidth);
+  const Grid grid{unsigned(ceil_div(args.rows * stretches, kThreads / 32)), kThreads};
+  with_dtype(args.dtype, [&]<class T>(T) {
+    launch<fill_rows_kernel<T, Row, kWidth, kChunks, Arguments>>(context, grid, args, stretches);
+  });
 }
 
 }  // namespace
@@ -100,15 +103,15 @@ void quantize_rows(Context& context, const QuantizeRows& args) {
 }
 
 void dequantize_rows(Context& context, const DequantizeRows& args) {
-  use_gpu(context.device);
-  if (args.columns % 8 != 0 || !is_aligned(args.codes, 8)) return fill_rows<RowOfCodes>(context, args);
-  const auto blocks = unsigned(ceil_div(args.rows * args.columns * size_of(args.dtype), kChunks * kThreads * 16));
-  with_dtype(args.dtype, [&]<class T>(T) { launch<dequantize_words_kernel<T>>(context, {blocks, kThreads}, args); });
+  if (args.columns % 8 != 0 || !is_aligned(args.codes, 8)) return fill_rows<RowOfCodes, 1, 16>(context, args);
+  // A lane stores 16 bytes, so that a warp's stores leave no gaps.
+  args.dtype == DType::f32 ? fill_rows<RowOfCodes, 4, 4>(context, args) : fill_rows<RowOfCodes, 8, 4>(context, args);
 }
 
 void dequantize_sums(Context& context, const DequantizeSums& args) {
-  use_gpu(context.device);
-  fill_rows<RowOfSums>(context, args);
+  const bool aligned = args.columns % 4 == 0 && is_aligned(args.sums, 16) && is_aligned(args.column_absmax, 16) &&
+                       is_aligned(args.bias, 16);
+  aligned ? fill_rows<RowOfSums, 4, 4>(context, args) : fill_rows<RowOfSums, 1, 8>(context, args);
 }
 
 }  // namespace bnb::cuda

@@ -130,11 +130,23 @@ struct RowQuantizer {
       }
       return;
     }
+    const Vector<Raw, kBatch> loaded =
+        load_unaligned(input + int64_t{first_row} * columns + column, columns, rows - first_row, columns - column);
 #pragma unroll
-    for (int r = 0; r < kBatch; ++r) {
-      batch[r].words = load_ragged<8>(input + int64_t{first_row + r} * columns + column,
-                                      first_row + r < rows ? columns - column : 0);
+    for (int r = 0; r < kBatch; ++r) batch[r] = loaded[r];
+  }
+
+  // Out of line, to keep the usual path short. It takes a whole batch, so that its loads overlap.
+  static __device__ __noinline__ Vector<Raw, kBatch> load_unaligned(const T* from, int64_t pitch, int rows_left,
+                                                                    int columns_left) {
+    Vector<Vector<T, 8>, kBatch> loaded;
+#pragma unroll
+    for (int i = 0; i < kBatch * 8; ++i) {
+      loaded[i / 8][i % 8] = i / 8 < rows_left && i % 8 < columns_left ? from[i / 8 * pitch + i % 8] : T(0.0F);
     }
+    Vector<Raw, kBatch> words;
+    memcpy(&words, &loaded, sizeof(words));
+    return words;
   }
 
   __device__ __forceinline__ void scan(int slab, int group) const {

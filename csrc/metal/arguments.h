@@ -58,6 +58,7 @@ struct StepArguments {
   Settings settings;
   Rule rule;
   int64_t count;
+  int64_t number;  // or 0, if the tensor has a count of steps
   uint32_t stream;
   bool quantized;
   bool has_lr;

@@ -40,29 +40,24 @@ Route route_4bit(Context& /*context*/, const Product4& args) {
       .fused = args.m <= kMostFusedRows, .panel_dtype = args.dtype, .panel_bytes = args.m <= 128 ? 16 << 20 : 64 << 20};
 }
 
-// A plain product has no experts.
 template <class... Weight>
-void multiply(const char* kernel, const Grouped& args, const Buffer& bias, const Weight&... weight) {
-  const int tile_rows = args.experts > 0 ? 1 : kTile;
+void multiply(const char* kernel, const Grouped& args, const Weight&... weight) {
+  const bool routed = is_given(args.routes);
+  const int tile_rows = routed ? 1 : kTile;
   const int64_t across = args.transposed ? ceil_div(args.k, kColumnsOfTask) : ceil_div(args.n, kTile);
-  launch(kernel, args.dtype, ceil_div(args.m, tile_rows) * across, weight..., args.routes, args.input, bias,
-         args.output, ProductArguments{args.m, args.n, args.k, args.experts, args.fan, tile_rows, is_given(bias)});
-}
-
-const char* kernel_4bit(bool transposed) { return transposed ? "product_4bit_transposed" : "product_4bit"; }
-
-void product_4bit(Context& /*context*/, const Product4& args) {
-  multiply(kernel_4bit(args.transposed),
-           {0, args.m, args.n, args.k, args.transposed, args.dtype, args.input, {}, 1, args.output}, args.bias,
-           args.weight);
+  launch(kernel, args.dtype, ceil_div(args.m, tile_rows) * across, weight..., args.routes, args.input, args.bias,
+         args.output,
+         ProductArguments{args.m, args.n, args.k, routed ? args.experts : 0, args.fan, tile_rows, is_given(args.bias)});
 }
 
 void grouped_4bit(Context& /*context*/, const Grouped& args, const Weight4& weight) {
-  multiply(kernel_4bit(args.transposed), args, {}, weight);
+  multiply(args.transposed ? "product_4bit_transposed" : "product_4bit", args, weight);
 }
 
+void product_4bit(Context& context, const Product4& args) { grouped_4bit(context, as_grouped(args), args.weight); }
+
 void grouped_int8(Context& /*context*/, const Grouped& args, const WeightInt8& weight) {
-  multiply(args.transposed ? "grouped_int8_transposed" : "grouped_int8", args, {}, weight.codes, weight.absmax);
+  multiply(args.transposed ? "grouped_int8_transposed" : "grouped_int8", args, weight.codes, weight.absmax);
 }
 
 void quantize_rows(Context& /*context*/, const QuantizeRows& args) {
@@ -106,6 +101,7 @@ void optimizer_step(Context& context, const OptimizerStep& args) {
     const StepArguments step{.settings = args.settings,
                              .rule = args.rule,
                              .count = tensor.count,
+                             .number = args.number,
                              .stream = tensor.stream,
                              .quantized = args.quantized,
                              .has_lr = is_given(args.lr),
@@ -138,6 +134,7 @@ constinit const Backend kUnchecked{
     .grouped_int8 = grouped_int8,
     .quantize_rows = quantize_rows,
     .dequantize_rows = dequantize_rows,
+    .matmul_int8 = nullptr,
     .dequantize_sums = dequantize_sums,
     .product_int8 = product_int8,
     .optimizer_step = optimizer_step,

@@ -107,7 +107,7 @@ static inline Coefficients coefficients_at(const constant StepArguments& args, c
 
 // With clipping, this comes first: each block's squares of the parameter and of its direction.
 kernel void measure_step(STEP_PARAMETERS, TASK_PARAMETERS) {
-  const Step work = STEP_OF(coefficients_at(args, lr, *taken + 1));
+  const Step work = STEP_OF(coefficients_at(args, lr, args.number > 0 ? args.number : *taken + 1));
   if (args.rule == Rule::kAdam) return measure<Rule::kAdam>(work, squares);
   measure<Rule::kMomentum>(work, squares);
 }
@@ -126,11 +126,11 @@ kernel void begin_step(device int64_t* taken, device float* squares, const const
       clipping_factor(args.settings.max_unorm, metal::simd_sum(of_parameter), metal::simd_sum(of_direction));
   if (TASK > 0 || lane > 0) return;
   squares[0] = factor;
-  ++*taken;
+  if (args.number == 0) ++*taken;
 }
 
 kernel void apply_step(STEP_PARAMETERS, TASK_PARAMETERS) {
-  Step work = STEP_OF(coefficients_at(args, lr, *taken));
+  Step work = STEP_OF(coefficients_at(args, lr, args.number > 0 ? args.number : *taken));
   work.coefficients.lr *= squares[0];
   switch (args.rule) {
     case Rule::kAdam:

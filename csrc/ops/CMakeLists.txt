@@ -14,6 +14,7 @@ add_library(operators MODULE
   embedding.cpp
   quantize_int8.cpp
   dequantize_int8.cpp
+  matmul_int8.cpp
   dequantize_sums.cpp
   linear_int8.cpp
   linear_int8_autograd.cpp

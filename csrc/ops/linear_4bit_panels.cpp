@@ -29,73 +29,53 @@ at::Tensor padded(const at::Tensor& tensor, at::ScalarType dtype, int64_t length
   return result;
 }
 
-// Holds a part of the weight in the weight's own order, and shows it as the GEMM's right factor.
-class Panel {
- public:
-  Panel(const Product4& product, const Route& route, int64_t depth, int64_t outputs, c10::Device device)
-      : product_(product),
-        route_(route),
-        pitch_(product.transposed ? outputs : depth),
-        values_(at::empty({depth * outputs}, at::TensorOptions(device).dtype(torch_dtype(route.panel_dtype)))) {}
+// Decodes the weight for some outputs into `panel`, in the weight's own order, and returns it as the GEMM's right
+// factor. Depth past the weight's is zeros, and outputs past it are left as they are.
+at::Tensor decode(Call& call, const Product4& product, const at::Tensor& panel, int64_t depth, const Span& outputs) {
+  const auto inside = [&](int64_t size) { return Span{outputs.first, lesser(outputs.count, size - outputs.first)}; };
+  const Span rows = product.transposed ? Span{0, product.n} : inside(product.n);
+  const Span columns = product.transposed ? inside(product.k) : Span{0, product.k};
+  const int64_t pitch = product.transposed ? outputs.count : depth;
+  const bool flat = columns.count == product.k && pitch == product.k;
+  call->dequantize_4bit(call, {.weight = product.weight,
+                               .first = (product.skipped_rows + rows.first) * product.k + columns.first,
+                               .rows = flat ? 1 : rows.count,
+                               .columns = flat ? rows.count * columns.count : columns.count,
+                               .pitch = product.k,
+                               .picks = {},
+                               .output = output_buffer(panel),
+                               .output_pitch = pitch,
+                               .dtype = backend_dtype(panel.scalar_type())});
+  at::Tensor factor = product.transposed ? panel.as_strided({depth, outputs.count}, {pitch, 1})
+                                         : panel.as_strided({depth, outputs.count}, {1, pitch});
+  if (const int64_t decoded = product.transposed ? product.n : product.k; decoded < depth)
+    factor.slice(0, decoded).zero_();
+  return factor;
+}
 
-  // The spans may reach past the weight. Surplus depth is zeros, and surplus outputs are left as they are.
-  at::Tensor decode(Call& call, const Span& depth, const Span& outputs) const {
-    const Span rows = inside(product_.transposed ? depth : outputs, product_.n);
-    const Span columns = inside(product_.transposed ? outputs : depth, product_.k);
-    const bool flat = columns.count == product_.k && pitch_ == product_.k;
-    call->dequantize_4bit(call, {.weight = product_.weight,
-                                 .first = (product_.skipped_rows + rows.first) * product_.k + columns.first,
-                                 .rows = flat ? 1 : rows.count,
-                                 .columns = flat ? rows.count * columns.count : columns.count,
-                                 .pitch = product_.k,
-                                 .picks = {},
-                                 .output = output_buffer(values_),
-                                 .output_pitch = pitch_,
-                                 .dtype = route_.panel_dtype});
-    at::Tensor factor = product_.transposed ? values_.as_strided({depth.count, outputs.count}, {pitch_, 1})
-                                            : values_.as_strided({depth.count, outputs.count}, {1, pitch_});
-    const int64_t decoded = product_.transposed ? rows.count : columns.count;
-    if (decoded < depth.count) factor.slice(0, decoded).zero_();
-    return factor;
-  }
-
- private:
-  static Span inside(const Span& span, int64_t size) { return {span.first, lesser(span.count, size - span.first)}; }
-
-  const Product4& product_;
-  const Route& route_;
-  int64_t pitch_;
-  at::Tensor values_;
-};
-
+// A panel covers some outputs and the whole reduction, so no partial sum is ever rounded.
 void multiply_by_panels(Call& call, const Product4& product, const Route& route, const at::Tensor& input,
                         const at::Tensor& bias, const at::Tensor& output) {
   const at::ScalarType dtype = torch_dtype(route.panel_dtype);
   const int64_t depth = round_up(input.size(1), route.granule);
   const int64_t outputs = round_up(output.size(1), route.granule);
-  const int64_t length = route.cuts_depth ? depth : outputs;
   const int64_t panels = ceil_div(outputs * depth * size_of(route.panel_dtype), route.panel_bytes);
-  const int64_t width = lesser(round_up(ceil_div(length, panels), 64), length);
+  const int64_t width = lesser(round_up(ceil_div(outputs, panels), 64), outputs);
 
   const at::Tensor activations = padded(input, dtype, depth);
   const at::Tensor shift = padded(bias, dtype, outputs);
   const bool in_place = dtype == output.scalar_type() && outputs == output.size(1);
   const at::Tensor sums = in_place ? output : at::empty({product.m, outputs}, activations.options());
-  const Panel panel(product, route, route.cuts_depth ? width : depth, route.cuts_depth ? outputs : width,
-                    output.device());
+  const at::Tensor panel = at::empty({width * depth}, activations.options());
 
-  for (int64_t first = 0; first < length; first += width) {
-    const Span cut{first, lesser(width, length - first)};
-    const Span down = route.cuts_depth ? cut : Span{0, depth};
-    const Span across = route.cuts_depth ? Span{0, outputs} : cut;
-    const at::Tensor factor = panel.decode(call, down, across);
-    at::Tensor target = part_of(sums, across);
-    if (down.first > 0) {
-      target.addmm_(part_of(activations, down), factor);
-    } else if (shift.defined()) {
-      at::addmm_out(target, part_of(shift, across), part_of(activations, down), factor);
+  for (int64_t first = 0; first < outputs; first += width) {
+    const Span span{first, lesser(width, outputs - first)};
+    const at::Tensor factor = decode(call, product, panel, depth, span);
+    at::Tensor target = part_of(sums, span);
+    if (shift.defined()) {
+      at::addmm_out(target, part_of(shift, span), activations, factor);
     } else {
-      at::mm_out(target, part_of(activations, down), factor);
+      at::mm_out(target, activations, factor);
     }
   }
   if (!in_place) output.copy_(part_of(sums, {0, output.size(1)}));

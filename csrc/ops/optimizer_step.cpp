@@ -28,18 +28,20 @@ struct Lists {
   // Each list of state is one flat tensor, with the parameters' parts in order. Those of state1 and state2 are
   // padded to whole blocks.
   bool packed;
+  int64_t number;  // of this step, in place of `steps`; or 0
 };
 
 // Parameters that one backend call can serve, checked, with the copies that make them contiguous.
 class Batches {
  public:
-  Batches(Rule rule, const Lists& lists, const at::Tensor& map1, const at::Tensor& map2) : rule_(rule) {
+  Batches(Rule rule, const Lists& lists, const at::Tensor& map1, const at::Tensor& map2)
+      : rule_(rule), number_(lists.number) {
     const size_t count = lists.packed ? 1 : lists.params.size();
     const bool two_states = moment_count(rule) > 1;
     size_t quantized = 0;
     for (const at::Tensor& state : lists.state1) quantized += state.scalar_type() == at::kByte ? 1 : 0;
     check_length("grads", lists.grads, lists.params.size());
-    check_length("steps", lists.steps, count);
+    check_length("steps", lists.steps, number_ > 0 ? 0 : count);
     check_length("state1", lists.state1, count);
     check_length("state2", lists.state2, two_states ? count : 0);
     check_length("absmax1", lists.absmax1, quantized);
@@ -71,7 +73,8 @@ class Batches {
                                   .map1 = key.quantized ? input_buffer(maps[0]) : Buffer{},
                                   .map2 = key.quantized && moment_count(rule_) > 1 ? input_buffer(maps[1]) : Buffer{},
                                   .tensors = tensors.data(),
-                                  .tensor_count = static_cast<int64_t>(tensors.size())});
+                                  .tensor_count = static_cast<int64_t>(tensors.size()),
+                                  .number = number_});
     }
     for (const auto& [original, copy] : copies_) {
       if (original != nullptr) original->copy_(copy);
@@ -143,15 +146,18 @@ class Batches {
         .absmax1 = quantized ? take_state("absmax1", lists.absmax1[scaled], at::kFloat, blocks * planes, 1) : Buffer{},
         .absmax2 =
             quantized && two_states ? take_state("absmax2", lists.absmax2[scaled], at::kFloat, blocks, 1) : Buffer{},
-        .step = take_state("step", lists.steps[own], at::kLong, 1, 1),
+        .step = number_ > 0 ? Buffer{} : take_state("step", lists.steps[own], at::kLong, 1, 1),
         .count = device.is_meta() ? 1 : parameter.numel(),
         .stream = static_cast<uint32_t>(i)};
-    if (tensor.count == 0)
-      return idle_steps_.push_back(lists.packed ? lists.steps[0].flatten()[static_cast<int64_t>(i)] : lists.steps[i]);
-    batches_[{device.type(), device.index(), parameter.scalar_type(), quantized}].push_back(tensor);
+    if (tensor.count > 0) {
+      batches_[{device.type(), device.index(), parameter.scalar_type(), quantized}].push_back(tensor);
+    } else if (number_ == 0) {
+      idle_steps_.push_back(lists.packed ? lists.steps[0].flatten()[static_cast<int64_t>(i)] : lists.steps[i]);
+    }
   }
 
   Rule rule_;
+  int64_t number_;
   std::map<Key, std::vector<StepTensor>> batches_;
   std::list<std::pair<const at::Tensor*, at::Tensor>> copies_;  // with where to copy back to, if anywhere
   std::vector<at::Tensor> idle_steps_;                          // of empty parameters
@@ -163,17 +169,18 @@ void optimizer_step(at::TensorList params, at::TensorList grads, at::TensorList 
                     const OptionalTensor& map2, std::string_view rule_name, double lr, at::ArrayRef<double> betas,
                     double eps, double weight_decay, const OptionalTensor& lr_tensor, double alpha, double t_alpha,
                     double t_beta3, double grad_scale, double max_unorm, bool nesterov, bool bias_correction,
-                    bool coupled, bool skip_zeros, bool stochastic_rounding, int64_t seed, bool packed) {
+                    bool coupled, bool skip_zeros, bool stochastic_rounding, int64_t seed, int64_t step, bool packed) {
   const Rule rule = checked_rule(rule_name);
   const size_t beta_count = rule == Rule::kAdemamix ? 3 : 2;
   TORCH_CHECK(betas.size() == beta_count, kOp, ": ", rule_name, " needs ", beta_count, " betas, not ", betas.size());
   TORCH_CHECK(max_unorm <= 0 || can_clip(rule), kOp, ": max_unorm applies to adam and momentum, not to ", rule_name);
+  TORCH_CHECK(step >= 0, kOp, ": step counts from 1, so it cannot be ", step);
   const at::Tensor rate = or_undefined(lr_tensor);
   TORCH_CHECK(!rate.defined() || rate.sym_numel() == 1, kOp, ": lr_tensor must have one element, not ",
               rate.sym_numel());
 
   const c10::AutoGradMode no_grad(false);
-  const Lists lists{params, grads, steps, state1, state2, absmax1, absmax2, packed};
+  const Lists lists{params, grads, steps, state1, state2, absmax1, absmax2, packed, step};
   Batches batches(rule, lists, or_undefined(map1), or_undefined(map2));
   if (params.empty() || params[0].is_meta()) return;
   const auto single = [](double value) { return static_cast<float>(value); };
@@ -206,7 +213,7 @@ TORCH_LIBRARY_FRAGMENT(bnb, library) {
       " float lr, float[] betas, float eps, float weight_decay, *, Tensor? lr_tensor=None, float alpha=0.,"
       " float t_alpha=0., float t_beta3=0., float grad_scale=1., float max_unorm=0., bool nesterov=False,"
       " bool bias_correction=True, bool coupled=False, bool skip_zeros=False, bool stochastic_rounding=False,"
-      " int seed=0, bool packed=False) -> ()",
+      " int seed=0, int step=0, bool packed=False) -> ()",
       {at::Tag::pt2_compliant_tag});
   register_without_gradient(library, "optimizer_step", TORCH_FN(optimizer_step));
   // So that a sparse gradient gets our message rather than the dispatcher's.

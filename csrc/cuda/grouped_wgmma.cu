@@ -69,25 +69,31 @@ __device__ __forceinline__ void store_sums(const Sums<Tile>& sums, const Operand
   }
 }
 
-template <int kShape = 0>
-void launch_shape(Context& context, const Product4& product, const RoutedSchedule& schedule, int blocks) {
+template <int kShape = 0, class Weight>
+void launch_shape(Context& context, const Grouped& args, const Weight& weight, const RoutedSchedule& schedule,
+                  int blocks) {
   if constexpr (kShape < std::extent_v<decltype(kGroupedWgmmaRows)>) {
-    using Tile = WgmmaTile<kGroupedWgmmaRows[kShape], kFeatures>;
-    if (schedule.tile_rows != Tile::kRows) return launch_shape<kShape + 1>(context, product, schedule, blocks);
-    with_format(product, [&]<class F>(F) {
-      launch_wgmma<F, Tile>(context, Operands<typename F::Element>(product), schedule, blocks);
+    constexpr int kRows = kGroupedWgmmaRows[kShape];
+    if (schedule.tile_rows != kRows) return launch_shape<kShape + 1>(context, args, weight, schedule, blocks);
+    with_format(args, weight, [&]<class F>(F) {
+      launch_wgmma<F, WgmmaTile<kRows, kFeatures, F::kBits>>(context, Operands<typename F::Element>(args, weight),
+                                                             schedule, blocks);
     });
   }
 }
 
 }  // namespace
 
-void grouped_4bit_wgmma(Context& context, const Gpu& gpu, const Grouped& args, const Weight4& weight, int tile_rows) {
+template <class Weight>
+void grouped_wgmma(Context& context, const Gpu& gpu, const Grouped& args, const Weight& weight, int tile_rows) {
   const Routes routes = sort_routes(context, gpu, args, tile_rows);
-  Product4 product = stacked(args, weight);
-  product.input = gather_rows(context, gpu, args, routes);
-  product.m = int64_t{routes.most_tiles} * tile_rows;
-  launch_shape(context, product, {routes, int(args.n), int(ceil_div(product.k, kStep))}, gpu.multiprocessors);
+  Grouped gathered = args;
+  gathered.input = gather_rows(context, gpu, args, routes);
+  gathered.m = int64_t{routes.most_tiles} * tile_rows;
+  launch_shape(context, gathered, weight, {routes, int(args.n), int(ceil_div(args.k, kStep))}, gpu.multiprocessors);
 }
+
+template void grouped_wgmma(Context&, const Gpu&, const Grouped&, const Weight4&, int);
+template void grouped_wgmma(Context&, const Gpu&, const Grouped&, const WeightInt8&, int);
 
 }  // namespace bnb::cuda
