@@ -38,6 +38,8 @@ struct Context {
   void (*parallel_for)(int64_t count, int64_t grain, void (*body)(const void*, int64_t, int64_t), const void* closure);
   // int32[m, n] = a[m, k] @ b[n, k].T through cuBLASLt. m is over 16; n and k are multiples of 8.
   Buffer (*int8_gemm)(Context& self, Buffer a, Buffer b, int64_t m, int64_t n, int64_t k);
+  // Whether torch's fp32 GEMM on CUDA may use TF32.
+  bool (*allows_tf32)();
 };
 
 struct Scales {

@@ -93,6 +93,35 @@ def test_every_operator(device, name, data, nested):
             torch.testing.assert_close(ours, plain, rtol=0.02, atol=0.02, equal_nan=True)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_tensor_whose_memory_was_freed_is_refused(device, name):
+    op, arguments = getattr(torch.ops.bnb, name).default, examples(device, True)[name]
+    for i, leaf in enumerate(tree_leaves(arguments)):
+        if torch.is_tensor(leaf) and (name, i) != ("linear_int8", 5):  # whose master weight is never read
+            copies = dense_copy(arguments)
+            tree_leaves(copies)[i].untyped_storage().resize_(0)
+            with pytest.raises(RuntimeError, match="memory was freed"):
+                op(*copies[0], **copies[1])
+
+
+def test_writing_to_one_state_spoils_no_other(device):
+    weight = torch.randn(64, 64, device=device)
+
+    def states():
+        (parameter := torch.nn.Parameter(weight.clone())).grad = weight
+        (optimizer := bnb_ops.optim.Adam8bit([parameter])).step()
+        codecs = F.quantize_nf4(weight, compress_statistics=True), F.quantize_blockwise(weight, nested=True)
+        maps = [part.code for _, state in codecs for part in (state, state.state2)]
+        return [*optimizer.state[parameter].values(), *maps]
+
+    earlier = states()
+    expected = dense_copy(earlier)
+    for tensor in states():
+        tensor.zero_()
+    assert same(earlier, expected)
+    assert same(states(), expected)
+
+
 JSON_FAULTS = [
     None,
     True,

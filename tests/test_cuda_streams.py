@@ -20,6 +20,10 @@ def everything(weight, x):
     stack = F.quantize_nf4(weight.view(16, 128, 2048), scale_search=True)
     routes = x[:, :16].argsort(stable=True)[:, :4]
     results.append(torch.cat([F.grouped_linear_4bit(x[:m, None], routes[:m], *stack) for m in (1, 40, len(x))]))
+    int8_stack = codes.view(16, 128, 2048), absmax
+    results.append(torch.ops.bnb.grouped_linear_int8(x[:40, None], routes[:40], *int8_stack))
+    results += [bnb_ops.matmul_4bit(x[:40].float(), packed, state), F.int8_linear_matmul(codes[:9], codes)]
+    results.append(F.int8_mm_dequant(results[-1], absmax[:9], absmax))
     for rows in (1, 16, 100, len(x)):
         y = x[:rows]
         for _ in range(3):  # each kernel may start early, yet reads what the one before wrote
@@ -51,7 +55,7 @@ def test_a_replay_sees_new_inputs():
         torch._foreach_copy_(static, fresh)
         graph.replay()
         assert all(map(same_bits, results, everything(*fresh)))
-        assert all(same_bits(y, stepwise(fresh[0], fresh[1][: len(y)])) for y in results[4:])
+        assert all(same_bits(y, stepwise(fresh[0], fresh[1][: len(y)])) for y in results[-4:])
 
 
 def test_a_side_stream_waits_for_its_own_slow_kernel():

@@ -91,6 +91,10 @@ def one_rank(rank, store):
         Adapted(torch.bfloat16),
         lambda model: fully_shard(model, mesh=mesh, reshard_after_forward=True),
     )
+    try:
+        compare(Adapted(torch.uint8), lambda model: fully_shard(model, mesh=mesh, reshard_after_forward=True))
+    except RuntimeError as refusal:  # from a torch that shards only floats
+        assert "floating point" in str(refusal)  # noqa: PT017
     cast = fully_shard(Adapted(torch.bfloat16), mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.float16))
     with pytest.raises(RuntimeError, match=r"cast from torch\.bfloat16 to torch\.float16"):
         cast(torch.randn(4, 128))

@@ -40,6 +40,30 @@ def test_adapters_train_and_merge(device, tmp_path, config):
     under("bnb_ops", script, tmp_path, device, config)
 
 
+@pytest.mark.parametrize("storage", ["uint8", "bfloat16"])
+def test_merging_quantizes_the_sum_with_the_same_settings(device, storage):
+    script = """
+        import peft
+        from bnb_ops import functional as F
+        device, storage = sys.argv[1], getattr(torch, sys.argv[2])
+        settings = {"blocksize": 128, "compress_statistics": True, "quant_type": "nf4", "quant_storage": storage}
+        model = torch.nn.Sequential(bnb_ops.nn.Linear4bit(256, 128))
+        model[0].weight = bnb_ops.nn.Params4bit(torch.randn(128, 256).bfloat16(), **settings)
+        model.to(device).is_loaded_in_4bit = True
+        model[0].weight._private = object()
+        adapted = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["0"], init_lora_weights=False))
+        lora = model[0]
+
+        for step, sign in ((adapted.merge_adapter, 1), (adapted.unmerge_adapter, -1), (adapted.merge_and_unload, 1)):
+            old = lora.base_layer.weight
+            total = F.dequantize_4bit(old, old.quant_state) + sign * lora.get_delta_weight("default")
+            packed, state = F.quantize_4bit(total, **settings)
+            step()
+            assert same_bits(lora.base_layer.weight, packed) and lora.base_layer.weight.quant_state == state
+    """
+    under("bnb_ops", script, device, storage)
+
+
 def test_trainer_builds_each_optimizer_and_resumes(device, tmp_path):
     save_llama(tmp_path / "model")
     script = """

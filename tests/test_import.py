@@ -31,7 +31,7 @@ def test_import_is_silent_and_changes_nothing_global(tmp_path, hide_gpus):
             bnb_ops.functional.quantize_4bit(torch.randn(128, 256, device=device))[0].cpu()
     """
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if hide_gpus else {}
-    done = run_python(script, CUDA_HOME=str(tmp_path), **hidden)
+    done = run_python(script, CUDA_HOME=str(tmp_path), LD_LIBRARY_PATH=str(tmp_path), **hidden)
     assert done.stdout + done.stderr == ""
 
 

@@ -5,12 +5,13 @@ import gc
 import io
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
 
 from bnb_ops import functional as F
-from bnb_ops.nn import Linear4bit, LinearFP4, LinearNF4, Params4bit
+from bnb_ops.nn import Linear4bit, Linear8bitLt, LinearFP4, LinearNF4, Params4bit
 from support import error, same_bits
 
 storages = pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16])
@@ -60,6 +61,24 @@ def test_a_forward_changes_nothing(device, compute_dtype):
     assert all(vars(layer)[key] is value for key, value in attributes.items())
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("compute_dtype", [None, torch.float32])
+def test_fp16_stays_fp16_under_hugging_faces_default_compute_dtype(device, compute_dtype):
+    layer, x = layer_on(device, compute_dtype=compute_dtype, bias=False), inputs(device, dtype=torch.float16)
+    result = layer(x)
+    assert result.dtype == torch.float16
+    assert error(result, x.float() @ F.dequantize_4bit(layer.weight, layer.quant_state).t()) < 2**-10
+
+
+def test_a_narrow_layer_trains_after_it_has_run_in_eval_mode(device):
+    layer, x = LinearNF4(256, 10).to(device), inputs(device).requires_grad_()
+    expected = layer.eval()(x.detach())
+    result = layer.train()(x)
+    assert same_bits(result, expected)
+    result.sum().backward()
+    assert error(x.grad[0], F.dequantize_4bit(layer.weight, layer.quant_state).sum(0)) < 2**-7
+
+
 @storages
 def test_moves_and_casts_keep_the_weight_whole(device, storage):
     layer = layer_on(device, quant_storage=storage, bias=False)
@@ -80,12 +99,23 @@ def test_moves_and_casts_keep_the_weight_whole(device, storage):
     assert same_bits(layer.weight.to(torch.float16), layer.weight)
 
 
-def test_a_layer_on_the_cpu_holds_no_gpu_memory(cuda):
-    layer_on(cuda)  # the shared tables stay
-    before = torch.cuda.memory_allocated()
-    layer = layer_on(cuda).cpu()
-    assert torch.cuda.memory_allocated() == before
-    assert layer.cuda().weight.quant_state.state2.code.is_cuda
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_model_goes_back_and_forth_and_holds_no_gpu_memory_on_the_cpu(cuda, has_run):
+    def build():
+        torch.manual_seed(1)
+        return torch.nn.Sequential(LinearNF4(256, 128), Linear8bitLt(128, 64, has_fp16_weights=False)).to(cuda)
+
+    x = inputs(cuda)
+    expected = build()(x).detach()  # the shared tables stay
+    before, model = torch.cuda.memory_allocated(), build()
+    if has_run:
+        model(x)
+    saved = {key: value.cpu() for key, value in model.state_dict().items()}
+    for away, back in ((lambda: model.to("cpu"), lambda: model.to(cuda)), (model.cpu, model.cuda)):
+        assert same_state(away().state_dict(), saved)
+        assert torch.cuda.memory_allocated() == before
+        assert same_state(back().state_dict(), saved)
+    assert same_bits(model(x), expected)
 
 
 def test_meta_keeps_the_keys_and_the_shape(device):
@@ -101,12 +131,13 @@ def test_meta_keeps_the_keys_and_the_shape(device):
 
 @storages
 @pytest.mark.parametrize("target", ["quantized", "fresh", "meta"])
-def test_load_state_dict(device, storage, target):
+@pytest.mark.parametrize("strict", [False, True])
+def test_load_state_dict(device, storage, target, strict):
     source = layer_on(device, quant_storage=storage)
     layer = Linear4bit(256, 128, compress_statistics=False, device="meta" if target == "meta" else device)
     if target == "quantized":
         layer.to(device)
-    outcome = layer.load_state_dict(source.state_dict(), assign=target == "meta")
+    outcome = layer.load_state_dict(source.state_dict(), strict, assign=target == "meta")
     assert not outcome.missing_keys + outcome.unexpected_keys
     x = inputs(device)
     expected = source(x)
@@ -114,6 +145,20 @@ def test_load_state_dict(device, storage, target):
         source.weight.data.zero_()
         source.weight.quant_state.absmax.zero_()
     assert same_bits(layer(x), expected)
+
+
+@pytest.mark.parametrize("kind", [LinearNF4, partial(Linear8bitLt, has_fp16_weights=False)])
+@pytest.mark.parametrize("assign", [False, True])
+def test_dense_weights_load_when_torch_swaps_parameters(device, monkeypatch, kind, assign):
+    dense, x = torch.nn.Linear(256, 128).state_dict(), inputs(device)
+
+    def result():
+        (layer := kind(256, 128)).load_state_dict(copy.deepcopy(dense), assign=assign)
+        return layer.to(device)(x)
+
+    expected = result()
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    assert same_bits(result(), expected)
 
 
 def test_a_dense_checkpoint_loads_into_a_quantized_layer(device):
@@ -188,9 +233,11 @@ def test_deleting_a_layer_frees_it_at_once():
 
 def test_a_layer_compiles_whole_before_its_first_call(device):
     layer = layer_on(device)
-    compiled = torch.compile(layer, fullgraph=True)
+    compiled, attributes = torch.compile(layer, fullgraph=True), dict(vars(layer))
     for rows in (1, 4, 33):
         x = inputs(device, rows).requires_grad_()
         ours, eager = compiled(x), layer(x)
         assert same_bits(ours, eager)
         assert same_bits(*(torch.autograd.grad(result.sum(), x)[0] for result in (ours, eager)))
+    assert vars(layer).keys() == attributes.keys()
+    assert all(vars(layer)[key] is value for key, value in attributes.items())

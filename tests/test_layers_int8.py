@@ -38,6 +38,25 @@ def test_the_first_move_quantizes_and_later_ones_do_not(device):
     assert same_bits(layer(x), expected)
 
 
+def test_meta_keeps_the_keys_and_the_shape(device):
+    layer = fresh().to(device)
+    keys = layer.state_dict().keys()
+    assert layer.to("meta").state_dict().keys() == keys
+    assert layer.weight.shape == (128, 256)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("threshold", [0.0, 6.0])
+def test_an_input_past_the_range_of_fp16(device, dtype, threshold):
+    layer = Linear8bitLt(256, 128, False, has_fp16_weights=False, threshold=threshold).to(device)
+    x = inputs(device).to(dtype)
+    x[1, 7] = 1e5
+    result = layer(x)
+    assert result.dtype == dtype
+    assert error(result, x.float() @ F.int8_vectorwise_dequant(layer.weight, layer.weight.SCB).t()) < 0.01
+
+
 def test_the_state_is_a_view_of_the_weight(device):
     layer = fresh().to(device)
     layer(inputs(device))
@@ -92,9 +111,11 @@ def test_a_float_weight_trains(device):
 
 def test_a_layer_compiles_whole_before_its_first_call(device):
     layer = fresh().to(device)
-    compiled = torch.compile(layer, fullgraph=True)
+    compiled, attributes = torch.compile(layer, fullgraph=True), dict(vars(layer))
     for rows in (1, 4, 33):
         x = inputs(device, rows).requires_grad_()
         ours, eager = compiled(x), layer(x)
         assert same_bits(ours, eager)
         torch.testing.assert_close(*(torch.autograd.grad(result.sum(), x)[0] for result in (ours, eager)))
+    assert vars(layer).keys() == attributes.keys()
+    assert all(vars(layer)[key] is value for key, value in attributes.items())

@@ -139,6 +139,13 @@ def test_negative_scales(capped):
         check(torch.randn(m, 256, device=capped, dtype=torch.bfloat16), packed, state)
 
 
+def test_fp32_follows_torchs_tf32_setting(cuda, monkeypatch):
+    packed, state = quantized(256, 512, cuda)
+    x = torch.randn(100, 512, device=cuda)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    torch.testing.assert_close(product(x, packed, state), x @ F.dequantize_4bit(packed, state).t(), rtol=0, atol=1e-5)
+
+
 def test_compute_dtype(device):
     packed, state = quantized(64, 256, device)
     x, bias = torch.randn(4, 256, device=device), torch.randn(64, device=device)

@@ -86,6 +86,26 @@ def test_resuming_equals_an_unbroken_run(device, kind):
     assert getattr(state, "is_paged", False) == ("Paged" in kind.__name__ and device == "cuda")
 
 
+def test_paged_state_resumes_in_another_process_and_on_the_last_gpu(device, tmp_path):
+    kinds = optim.PagedAdamW32bit, optim.PagedAdamW8bit
+    optimizers = [kind([parameter_on(device, (512, 512))]) for kind in kinds]
+    saved = [
+        (train(each, range(3)), through_a_file(each.state_dict()), train(each, range(3, 6))) for each in optimizers
+    ]
+    torch.save(dict(zip((kind.__name__ for kind in kinds), saved, strict=True)), tmp_path / "saved.pt")
+    script = """
+        import sys, torch
+        from test_optimizer_behaviour import optim, same_bits, train
+        device = f"cuda:{torch.cuda.device_count() - 1}" if sys.argv[2] == "cuda" else "cpu"
+        for name, (weight, state, unbroken) in torch.load(sys.argv[1], map_location="cpu").items():
+            optimizer = getattr(optim, name)([parameter := torch.nn.Parameter(weight.to(device))])
+            optimizer.load_state_dict(state)
+            assert optimizer.state[parameter]["state1"].is_paged == parameter.is_cuda
+            assert same_bits(train(optimizer, range(3, 6)), unbroken)
+    """
+    run_python(script, tmp_path / "saved.pt", device)
+
+
 def test_a_run_resumes_under_the_other_library(device):
     import bitsandbytes
 

@@ -5,7 +5,7 @@ import torch
 from torch import func
 
 import bnb_ops
-from support import error, same_bits
+from support import error, run_python, same_bits
 
 
 @pytest.fixture(params=["4bit", "int8"])
@@ -87,3 +87,21 @@ def test_cuda_graphs_need_not_copy_the_scales(layers, device):
     torch.compiler.reset()
     torch.compile(layers[0].to(device), backend=backend, dynamic=False)(torch.randn(3, 128, device=device))
     assert len(copied) == 1
+
+
+@pytest.mark.parametrize(
+    "first", ["torch.func.grad(total)(weight)", "with FakeTensorMode(allow_non_fake_inputs=True): total(weight)"]
+)
+def test_a_first_use_under_a_transform_leaves_nothing_behind(device, first):
+    script = f"""
+        import pickle, torch
+        from torch._subclasses import FakeTensorMode
+        from bnb_ops import functional as F
+        weight = torch.randn(64, 64, device="{device}")
+        def total(x):
+            return (x * F.dequantize_4bit(*F.quantize_nf4(weight, compress_statistics=True))).sum()
+        {first}
+        state = pickle.loads(pickle.dumps(F.quantize_nf4(weight, compress_statistics=True)[1]))
+        assert state.code[-1] == state.state2.code[-1] == 1
+    """
+    run_python(script)

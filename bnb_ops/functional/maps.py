@@ -81,13 +81,16 @@ _on_device: dict[tuple[str, torch.device], torch.Tensor] = {}
 
 
 def table(name: str, device: torch.device) -> torch.Tensor:
-    """A shared copy, which must not be written to. It crosses to a device once, since that copy syncs."""
+    """A copy of its own for a state, which programs may write to. It crosses to a device once, since that syncs."""
+    if (name, device) in _on_device:
+        return _on_device[name, device].clone()
     if torch.compiler.is_compiling():
-        return _TABLES[name].to(device)
-    if (name, device) not in _on_device:
-        with torch.inference_mode(False):
-            _on_device[name, device] = _TABLES[name].to(device)
-    return _on_device[name, device]
+        return _TABLES[name].to(device, copy=True)
+    moved = _TABLES[name].to(device)
+    # Under torch.func or a fake mode the result is a stand-in, which must not outlive that.
+    if type(moved) is torch.Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(moved):
+        _on_device[name, device] = moved
+    return moved.clone()
 
 
 def get_4bit_type(typename: str, device: torch.device | str | None = None, blocksize: int = 64) -> torch.Tensor:

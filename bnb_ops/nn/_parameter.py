@@ -84,6 +84,10 @@ class QuantizedParameter(torch.nn.Parameter):
         self.__dict__.update(other.__dict__)
         return self.requires_grad_(other.requires_grad)  # type: ignore[return-value]
 
+    def module_load(self: Self, other: Tensor, assign: bool = False) -> Self:
+        """What torch swaps in, under `set_swap_module_params_on_conversion`. By default it would be a plain tensor."""
+        return self.with_data(self.data.module_load(other, assign))
+
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         attributes = copy.deepcopy(self._portable_attributes(), memo)
         memo[id(self)] = _rebuild(type(self), self.data.clone(), self.requires_grad, attributes)

@@ -63,6 +63,7 @@ class Optimizer8bit(torch.optim.Optimizer, metaclass=OptimizerType):
         self.is_paged = is_paged
         self._has_duplicates = False
         self._packed: dict[int, PackedStates | None] = {}
+        self._maps: states.Maps = {}
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"stochastic_rounding": stochastic_rounding, "seed": seed} | more_defaults)
 
@@ -104,7 +105,8 @@ class Optimizer8bit(torch.optim.Optimizer, metaclass=OptimizerType):
             for state, tensor in zip(found, tensors, strict=True):
                 if not state:
                     quantized = settings["optim_bits"] == 8 and tensor.numel() >= settings["min_8bit_size"]
-                    state.update(states.new_state(tensor, rule, quantized, self.is_paged, settings["max_unorm"] > 0))
+                    clipped = settings["max_unorm"] > 0
+                    state.update(states.new_state(tensor, rule, quantized, self.is_paged, clipped, self._maps))
         arguments = operator_arguments(rule, settings, stream)
         if stream not in self._packed:
             self._packed[stream] = PackedStates(params, found) if PackedStates.suit(tensors, found) else None
@@ -158,8 +160,9 @@ class Optimizer8bit(torch.optim.Optimizer, metaclass=OptimizerType):
             except ValueError as error:
                 raise ValueError(f"the saved state does not fit parameter {key}: {error}") from None
         clipped = self.args.max_unorm > 0
+        maps: states.Maps = {}
         loaded = {
-            key: _Sealed(states.from_stored(state, owners[key], rule, self.is_paged, clipped))
+            key: _Sealed(states.from_stored(state, owners[key], rule, self.is_paged, clipped, maps))
             for key, state in stored.items()
         }
         return {"state": loaded, "param_groups": groups}
@@ -172,7 +175,7 @@ class Optimizer8bit(torch.optim.Optimizer, metaclass=OptimizerType):
         opened = {
             key: state.state if isinstance(state, _Sealed) else state for key, state in attributes["state"].items()
         }
-        super().__setstate__(attributes | {"state": defaultdict(dict, opened), "_packed": {}})
+        super().__setstate__(attributes | {"state": defaultdict(dict, opened), "_packed": {}, "_maps": {}})
 
 
 class Optimizer1State(Optimizer8bit):

@@ -15,6 +15,8 @@ _SMALLEST_PAGED = 100_000
 _STORED_TENSORS = "__bnb_optimizer_quant_state__"
 
 State = dict[str, Any]
+# An optimizer's own maps. Its parameters share them, so that one call can step them all.
+Maps = dict[tuple[str, torch.device], Tensor]
 
 
 def _planes(rule: str) -> dict[str, tuple[int, ...]]:
@@ -22,7 +24,7 @@ def _planes(rule: str) -> dict[str, tuple[int, ...]]:
     return {"adam": {"1": (), "2": ()}, "ademamix": {"1": (2,), "2": ()}}.get(rule, {"1": ()})  # type: ignore[return-value]
 
 
-def new_state(parameter: Tensor, rule: str, quantized: bool, paged: bool, clipped: bool) -> State:
+def new_state(parameter: Tensor, rule: str, quantized: bool, paged: bool, clipped: bool, maps: Maps) -> State:
     device = parameter.device
     dtype = torch.uint8 if quantized else torch.float32
     zeros = (
@@ -35,7 +37,9 @@ def new_state(parameter: Tensor, rule: str, quantized: bool, paged: bool, clippe
     for which, planes in _planes(rule).items():
         state[f"state{which}"] = zeros(*planes, *parameter.shape, dtype=dtype, device=device)
         if quantized:
-            state[f"qmap{which}"] = table(_MAPS[which], device)
+            if (which, device) not in maps:
+                maps[which, device] = table(_MAPS[which], device)
+            state[f"qmap{which}"] = maps[which, device]
             state[f"absmax{which}"] = torch.zeros(
                 *planes, -(-parameter.numel() // BLOCK), dtype=torch.float32, device=device
             )
@@ -84,9 +88,9 @@ def check_stored(stored: State, parameter: Tensor, rule: str) -> None:
             need(f"absmax{which}", (*planes, blocks), floats)
 
 
-def from_stored(stored: State, parameter: Tensor, rule: str, paged: bool, clipped: bool) -> State:
+def from_stored(stored: State, parameter: Tensor, rule: str, paged: bool, clipped: bool, maps: Maps) -> State:
     """`stored` has passed `check_stored`. Nothing of it is shared with the result."""
-    state = new_state(parameter, rule, stored["state1"].dtype == torch.uint8, paged, clipped)
+    state = new_state(parameter, rule, stored["state1"].dtype == torch.uint8, paged, clipped, maps)
     state["step"].fill_(int(stored["step"]))
     for key, value in stored.items():
         if key.startswith("qmap") and key in state:

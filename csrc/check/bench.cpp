@@ -15,7 +15,8 @@ HostBench::HostBench(const Backend& backend)
                   },
               .parallel_for = [](int64_t count, int64_t /*grain*/, void (*body)(const void*, int64_t, int64_t),
                                  const void* closure) { body(closure, 0, count); },
-              .int8_gemm = nullptr},
+              .int8_gemm = nullptr,
+              .allows_tf32 = nullptr},
       Bench(backend, *this) {}
 
 Buffer HostBench::place(const Bytes& bytes) {

@@ -84,15 +84,7 @@ void dequantize_sums(Context& context, const DequantizeSums& args) {
 void product_4bit(Context& context, const Product4& args) {
   const auto in_bf16 = kLevels[active_level].product_4bit_bf16;
   if (in_bf16 != nullptr && args.dtype == DType::bf16 && scale_covers_64(args)) return in_bf16(context, args);
-  // Each phase has its own copy of the activations.
-  const int64_t rows = lesser(kMaxFusedRows, 512 / row_period(args));
-  for (int64_t first = 0; first < args.m; first += rows) {
-    Product4 part = args;
-    part.m = lesser(rows, args.m - first);
-    part.input.data = static_cast<char*>(args.input.data) + first * args.k * size_of(args.dtype);
-    part.output.data = static_cast<char*>(args.output.data) + first * args.n * size_of(args.dtype);
-    run<&Kernels::product_4bit>(context, part);
-  }
+  run<&Kernels::product_4bit>(context, args);
 }
 
 void product_int8(Context& context, const ProductInt8& args) { kLevels[active_level].product_int8(context, args); }

@@ -6,7 +6,7 @@
 
 namespace bnb::cpu {
 
-// The fused product keeps a tile's sums on the stack.
+// The fused product takes so many rows at a time, and keeps their sums on the stack.
 constexpr int64_t kMaxFusedRows = 64;
 constexpr int64_t kMaxTileRows = 256;  // on AMX
 

@@ -54,12 +54,24 @@ class FusedProduct {
       : args_(args),
         period_(row_period(args)),
         pitch_(args.k + (period_ > 1 ? 2 * Dot::kStep - args.k % Dot::kStep : 0)),
-        activations_(allocate<Element>(context, period_ * args.m * pitch_)) {
+        batch_(lesser(args.m, lesser(kMaxFusedRows, 512 / period_))),
+        activations_(allocate<Element>(context, period_ * batch_ * pitch_)) {
     const int64_t deepest = lesser(kMaxDepth, kSlabBytes / (lesser(args.m, kTileRows) * int64_t{sizeof(Element)}));
     depth_ = round_up(even_share(pitch_, deepest), Dot::kStep);
   }
 
-  void run(Context& context) const {
+  void run(Context& context) {
+    const Product4 whole = args_;
+    for (int64_t first = 0; first < whole.m; first += batch_) {
+      args_.m = lesser(batch_, whole.m - first);
+      args_.input.data = static_cast<T*>(whole.input.data) + first * whole.k;
+      args_.output.data = static_cast<T*>(whole.output.data) + first * whole.n;
+      multiply_batch(context);
+    }
+  }
+
+ private:
+  void multiply_batch(Context& context) const {
     const int64_t tiles = ceil_div(args_.m, kTileRows);
     parallel_for(context, period_ * tiles, kElementsPerTask / (kTileRows * args_.k), [&](int64_t begin, int64_t end) {
       for (int64_t task = begin; task < end; ++task) arrange(task / tiles, task % tiles * kTileRows);
@@ -71,7 +83,6 @@ class FusedProduct {
                  });
   }
 
- private:
   Element* activations_of(int64_t phase, int64_t row) const { return activations_ + (phase * args_.m + row) * pitch_; }
 
   // Lays a tile's activations out in the order that multiply_tile reads them.
@@ -160,9 +171,10 @@ class FusedProduct {
     BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) V::add_sums(tile[f], sums[row / kTileRows][feature + f]);
   }
 
-  const Product4& args_;
+  Product4 args_;  // of the batch of rows in hand
   int64_t period_;
   int64_t pitch_;  // whole steps, which hold a row after any lead
+  int64_t batch_;  // fewer rows where each of many phases has its own copy of them
   Element* activations_;
   int64_t depth_;
 };

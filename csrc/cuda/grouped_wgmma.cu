@@ -1,6 +1,6 @@
 // The Hopper product over a stack of experts. Its input is gathered into whole tiles, and its results are scattered.
 #include "cuda/grouped.h"
-#include "cuda/product_4bit_wgmma.cuh"
+#include "cuda/product_wgmma.cuh"
 
 namespace bnb::cuda {
 namespace {

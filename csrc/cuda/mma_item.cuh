@@ -4,7 +4,7 @@
 // them, and neither is rearranged.
 #pragma once
 
-#include "cuda/decode_4bit.cuh"
+#include "cuda/decode_pairs.cuh"
 
 namespace bnb::cuda {
 

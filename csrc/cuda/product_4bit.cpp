@@ -10,19 +10,21 @@ namespace {
 enum class Family { kPanels, kTiles, kFp32, kMma, kMmaOrWgmma };
 
 // For any sizes, alignment and direction.
-Family general_family(const Gpu& gpu, const Product4& args) {
+Family general_family(const Context& context, const Gpu& gpu, const Product4& args) {
   if (args.m > 128) return Family::kPanels;
+  if (args.dtype == DType::f32 && args.m > 32 && gpu.level > kSm75 && context.allows_tf32()) return Family::kPanels;
   // A small weight is soon decoded, and needs little room. Few rows are what generation has, and it should not need
   // room for a large one.
   const int64_t small = args.transposed && args.m > 64 ? 32 << 20 : 8 << 20;
   return has_tensor_cores(gpu, args.dtype) && args.n * args.k <= small ? Family::kPanels : Family::kTiles;
 }
 
-Family choose(const Gpu& gpu, const Product4& args) {
-  if (args.transposed || !is_addressable(args.weight.packed.data, args.n, args.k)) return general_family(gpu, args);
+Family choose(const Context& context, const Gpu& gpu, const Product4& args) {
+  if (args.transposed || !is_addressable(args.weight.packed.data, args.n, args.k))
+    return general_family(context, gpu, args);
   if (!has_tensor_cores(gpu, args.dtype) || args.k % 32 != 0) {
     const int64_t most_rows = (has_tensor_cores(gpu, args.dtype) ? 8 : 12) / (args.k % 8 == 0 ? 1 : 2);
-    return args.m <= most_rows ? Family::kFp32 : general_family(gpu, args);
+    return args.m <= most_rows ? Family::kFp32 : general_family(context, gpu, args);
   }
   if (gpu.hopper) {
     // With this many rows, decoding once is a small price for cuBLAS's tiles, which need aligned outputs.
@@ -37,7 +39,7 @@ Family choose(const Gpu& gpu, const Product4& args) {
 Route route_4bit(Context& context, const Product4& args) {
   const Gpu gpu = use_gpu(context.device);
   const bool narrow = has_tensor_cores(gpu, args.dtype);
-  return {.fused = choose(gpu, args) != Family::kPanels,
+  return {.fused = choose(context, gpu, args) != Family::kPanels,
           .panel_dtype = narrow ? args.dtype : DType::f32,
           .panel_bytes = 512 << 20,
           .granule = narrow ? 8 : 1};
@@ -45,7 +47,7 @@ Route route_4bit(Context& context, const Product4& args) {
 
 void product_4bit(Context& context, const Product4& args) {
   const Gpu gpu = use_gpu(context.device);
-  const Family family = choose(gpu, args);
+  const Family family = choose(context, gpu, args);
   if (family == Family::kTiles) return multiply_tiles(context, gpu, as_grouped(args), args.weight);
   if (family == Family::kFp32) return product_4bit_fp32(context, as_grouped(args), args.weight);
 #ifdef BNB_HOPPER

@@ -1,6 +1,6 @@
 // Compiles the Hopper product for each of its tiles.
 #include "cuda/product_4bit.h"
-#include "cuda/product_4bit_wgmma.cuh"
+#include "cuda/product_wgmma.cuh"
 
 namespace bnb::cuda {
 namespace {

@@ -1,5 +1,6 @@
 #include "ops/call.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/_int_mm.h>
 #include <ATen/ops/empty.h>
@@ -35,6 +36,21 @@ void run_on_torch_threads(int64_t count, int64_t grain, void (*body)(const void*
   at::parallel_for(0, count, grain, [=](int64_t begin, int64_t end) { body(closure, begin, end); });
 }
 
+// FSDP and offloading free a tensor's memory and keep its shape.
+void check_has_memory(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return;
+  int64_t last = tensor.storage_offset();
+  for (int64_t i = 0; i < tensor.dim(); ++i) last += (tensor.size(i) - 1) * tensor.stride(i);
+  const size_t needed = (last + 1) * tensor.itemsize();
+  TORCH_CHECK(tensor.storage().nbytes() >= needed, "bnb_ops got a tensor of shape ", tensor.sizes(),
+              " whose memory was freed: it has ", tensor.storage().nbytes(), " bytes, but needs ", needed);
+}
+
+bool torch_allows_tf32() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
+}
+
 void* current_stream(c10::Device device) {
   if (!device.is_cuda()) return nullptr;
   return c10::impl::getDeviceGuardImpl(device.type())->getStream(device).native_handle();
@@ -43,8 +59,13 @@ void* current_stream(c10::Device device) {
 }  // namespace
 
 Call::Call(c10::Device device)
-    : Context{device.index(),       nullptr,      device.is_cpu() ? at::get_num_threads() : 1, allocate_workspace,
-              run_on_torch_threads, multiply_int8},
+    : Context{device.index(),
+              nullptr,
+              device.is_cpu() ? at::get_num_threads() : 1,
+              allocate_workspace,
+              run_on_torch_threads,
+              multiply_int8,
+              torch_allows_tf32},
       backend_(backend_for(device)),
       guard_(device) {
   stream = current_stream(device);
@@ -65,21 +86,29 @@ Buffer Call::multiply_int8(Context& self, Buffer a, Buffer b, int64_t m, int64_t
 
 Buffer input_buffer(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
+  check_has_memory(tensor);
   return {const_cast<void*>(tensor.const_data_ptr()), &tensor};
 }
 
-Buffer output_buffer(const at::Tensor& tensor) { return {tensor.mutable_data_ptr(), &tensor}; }
+Buffer output_buffer(const at::Tensor& tensor) {
+  check_has_memory(tensor);
+  return {tensor.mutable_data_ptr(), &tensor};
+}
 
 at::Tensor dense(const at::Tensor& tensor) {
-  return !tensor.defined() || tensor.is_contiguous() ? tensor : tensor.contiguous();
+  if (!tensor.defined() || tensor.is_contiguous()) return tensor;
+  check_has_memory(tensor);
+  return tensor.contiguous();
 }
 
 at::Tensor aligned(const at::Tensor& tensor) {
-  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0 ? tensor : tensor.clone();
+  return reinterpret_cast<uintptr_t>(input_buffer(tensor).data) % 16 == 0 ? tensor : tensor.clone();
 }
 
 at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
-  return !tensor.defined() || tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
+  if (!tensor.defined() || tensor.scalar_type() == dtype) return tensor;
+  check_has_memory(tensor);
+  return tensor.to(dtype);
 }
 
 DType backend_dtype(at::ScalarType dtype) {

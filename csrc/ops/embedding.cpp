@@ -23,7 +23,7 @@ at::Tensor look_up(const char* op, const at::Tensor& indices, c10::SymIntArrayRe
   TORCH_CHECK(limit > 0, op, ": the weight has no rows to pick");
   const at::Tensor rows = dense(cast(indices, at::kLong));
   if (rows.is_cpu()) {
-    for (const int64_t row : c10::IntArrayRef(rows.const_data_ptr<int64_t>(), rows.numel())) {
+    for (const int64_t row : c10::IntArrayRef(static_cast<const int64_t*>(input_buffer(rows).data), rows.numel())) {
       TORCH_CHECK(row >= 0 && row < limit, op, ": the index ", row, " is outside [0, ", limit, ")");
     }
   }

@@ -31,8 +31,9 @@ at::Tensor linear_on_device(GroupedInt8Call& linear) {
   const at::Tensor weight = dense(linear.weight);
   const at::Tensor absmax = dense(linear.absmax);
   const RoutedProduct product(input, linear.routes, weight.sym_sizes(), linear.transposed, output);
+  const WeightInt8 stack{input_buffer(weight), input_buffer(absmax)};
   if (call->grouped_int8 != nullptr) {
-    call->grouped_int8(call, product.arguments(), {input_buffer(weight), input_buffer(absmax)});
+    call->grouped_int8(call, product.arguments(), stack);
     return output;
   }
   product.expert_by_expert([&](int64_t expert, const at::Tensor& rows) {

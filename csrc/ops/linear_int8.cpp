@@ -74,7 +74,7 @@ at::Tensor times_decoded(const at::Tensor& input, const at::Tensor& weight, cons
   const at::ScalarType dtype = input.is_cpu() && input.scalar_type() == at::kHalf ? at::kFloat : input.scalar_type();
   const auto multiply = [&](const at::Tensor& rows, const at::Tensor& codes, const at::Tensor& scales) {
     const at::Tensor decoded = decode.call(codes, scales, dtype);
-    return cast(cast(rows, dtype).matmul(transposed ? decoded.t() : decoded), input.scalar_type());
+    return rows.to(dtype).matmul(transposed ? decoded.t() : decoded).to(input.scalar_type());
   };
   // cuBLAS is several times slower on 16-bit rows that are no multiple of 8 long, which many rows feel.
   const int64_t down = -weight.sym_size(0).maybe_as_int().value_or(0) & 7;

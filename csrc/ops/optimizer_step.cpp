@@ -121,7 +121,7 @@ class Batches {
       if (tensor.is_contiguous()) return written ? output_buffer(tensor) : input_buffer(tensor);
       TORCH_CHECK(!written || at::has_internal_overlap(tensor) != at::MemOverlap::Yes, kOp, ": ", name,
                   " has elements that share memory, for ", describe());
-      return output_buffer(copies_.emplace_back(written ? &tensor : nullptr, tensor.contiguous()).second);
+      return output_buffer(copies_.emplace_back(written ? &tensor : nullptr, dense(tensor)).second);
     };
     size_t slot = 0;
     const auto take_state = [&](const char* name, const at::Tensor& tensor, at::ScalarType dtype,
@@ -135,7 +135,7 @@ class Batches {
                   " elements to reach the end of ", describe(), ", but it is ", tensor.scalar_type(), " ",
                   tensor.sym_sizes(), " on ", tensor.device());
       if (device.is_meta()) return Buffer{};
-      return Buffer{static_cast<char*>(tensor.mutable_data_ptr()) + first * tensor.element_size(), &tensor};
+      return Buffer{static_cast<char*>(output_buffer(tensor).data) + first * tensor.element_size(), &tensor};
     };
     const bool two_states = moment_count(rule_) > 1;
     const StepTensor tensor{

@@ -44,8 +44,9 @@ Grouped RoutedProduct::arguments() const {
 }
 
 void RoutedProduct::expert_by_expert(c10::function_ref<at::Tensor(int64_t, const at::Tensor&)> multiply) const {
+  const int64_t fan = arguments().fan;
   const auto [sorted, order] = routes_.flatten().sort(/*stable=*/true, 0, false);
-  const at::Tensor inputs = input_.flatten(0, -2).index_select(0, order.floor_divide(arguments().fan));
+  const at::Tensor inputs = input_.flatten(0, -2).index_select(0, order.floor_divide(fan));
   const at::Tensor outputs = output_.flatten(0, -2);
   const int64_t* const start = sorted.const_data_ptr<int64_t>();
   const int64_t* const end = start + sorted.numel();

@@ -1,7 +1,7 @@
-// Decoding 4-bit weights straight into tensor-core operands, from the checkpoint's own layout.
+// Decoding weights straight into tensor-core operands, from the checkpoint's own layout.
 //
-// The weight is the A operand, so that few activation rows cost only a narrow tile. A byte becomes a pair of
-// 16-bit weights in three instructions: an address, a load from shared memory, and a product with the scale.
+// The weight is the A operand, so that few activation rows cost only a narrow tile. A byte of 4-bit codes becomes a
+// pair of 16-bit weights in three instructions: an address, a load from shared memory, and a product with the scale.
 #pragma once
 
 #include "cuda/launch.cuh"

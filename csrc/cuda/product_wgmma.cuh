@@ -1,8 +1,8 @@
-// The fused 4-bit product on Hopper. One thread feeds a ring of stages through the copy engine. Each math
+// The product that decodes its weight, on Hopper. One thread feeds a ring of stages through the copy engine. Each math
 // warpgroup decodes 64 weight rows into registers, as wgmma's A operand; the activations are B.
 #pragma once
 
-#include "cuda/decode_4bit.cuh"
+#include "cuda/decode_pairs.cuh"
 #include "cuda/hopper.cuh"
 #include "cuda/stream_k.cuh"
 
