@@ -45,7 +45,7 @@ def products_4bit(most_rows):
     ]:
         packed, state = F.quantize_nf4(randn(n, k), compress_statistics=nested)
         for m in (1, 2, 7, 15, 30, 45, 60, 90, 120, 140, 180, 250):
-            if m <= (128 if dtype == torch.float32 or k % 32 else most_rows):
+            if m <= (128 if dtype == torch.float32 else 64 if k % 32 else most_rows):
                 bnb_ops.matmul_4bit(randn(m, k, dtype=dtype), packed, state, bias=randn(n, dtype=dtype))
 
 

@@ -158,7 +158,7 @@ def test_compute_dtype(device):
 @pytest.mark.parametrize("k", [4096, 4099])
 def test_few_rows_need_no_room_for_a_dense_weight(capped, dtype, k):
     packed, state = F.quantize_nf4(torch.randn(4096, k, device=capped, dtype=dtype), compress_statistics=True)
-    for m in (1, 2, 8, 32, 128):
+    for m in (1, 2, 8, 32, 64, 128):
         x = torch.randn(m, k, device=capped, dtype=dtype)
         product(x, packed, state)  # the first GEMM makes cuBLAS's workspace
         assert peak_bytes(partial(product, x, packed, state)) < 4096 * 4096 * 2 * 0.75

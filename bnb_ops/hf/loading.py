@@ -44,6 +44,9 @@ class Deserialize(ConversionOps):
     def __init__(self, hf_quantizer: Any) -> None:
         self.hf_quantizer = hf_quantizer  # by which the loader knows not to cast our inputs
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Deserialize":
+        return self  # the loader copies its steps for each weight, and would copy the quantizer with this one
+
     def convert(
         self, input_dict: dict[str, Any], model: Any = None, full_layer_name: str = "", **kwargs: Any
     ) -> dict[str, Any]:

@@ -13,17 +13,17 @@ enum class Family { kPanels, kTiles, kFp32, kMma, kMmaOrWgmma };
 Family general_family(const Context& context, const Gpu& gpu, const Product4& args) {
   if (args.m > 128) return Family::kPanels;
   if (args.dtype == DType::f32 && args.m > 32 && gpu.level > kSm75 && context.allows_tf32()) return Family::kPanels;
-  // A small weight is soon decoded, and needs little room. Few rows are what generation has, and it should not need
-  // room for a large one.
-  const int64_t small = args.transposed && args.m > 64 ? 32 << 20 : 8 << 20;
-  return has_tensor_cores(gpu, args.dtype) && args.n * args.k <= small ? Family::kPanels : Family::kTiles;
+  if (!has_tensor_cores(gpu, args.dtype)) return Family::kTiles;
+  // Past 64 rows, tiles win only where their loads are aligned. A small weight is soon decoded.
+  if (args.m > 64 && (!args.transposed || args.k % 32 != 0)) return Family::kPanels;
+  return args.n * args.k > (args.m > 64 ? 32 : 8) << 20 ? Family::kTiles : Family::kPanels;
 }
 
 Family choose(const Context& context, const Gpu& gpu, const Product4& args) {
   if (args.transposed || !is_addressable(args.weight.packed.data, args.n, args.k))
     return general_family(context, gpu, args);
   if (!has_tensor_cores(gpu, args.dtype) || args.k % 32 != 0) {
-    const int64_t most_rows = (has_tensor_cores(gpu, args.dtype) ? 8 : 12) / (args.k % 8 == 0 ? 1 : 2);
+    const int64_t most_rows = (has_tensor_cores(gpu, args.dtype) ? 8 : 10) / (args.k % 8 == 0 ? 1 : 2);
     return args.m <= most_rows ? Family::kFp32 : general_family(context, gpu, args);
   }
   if (gpu.hopper) {
@@ -39,9 +39,11 @@ Family choose(const Context& context, const Gpu& gpu, const Product4& args) {
 Route route_4bit(Context& context, const Product4& args) {
   const Gpu gpu = use_gpu(context.device);
   const bool narrow = has_tensor_cores(gpu, args.dtype);
+  // Few rows are what generation has, and it should not need room for a dense weight.
+  const bool halves = narrow && args.m <= 128 && !args.transposed;
   return {.fused = choose(context, gpu, args) != Family::kPanels,
           .panel_dtype = narrow ? args.dtype : DType::f32,
-          .panel_bytes = 512 << 20,
+          .panel_bytes = halves ? greater(16 << 20, (args.n + 8) * (args.k + 8)) : 512 << 20,
           .granule = narrow ? 8 : 1};
 }
 

@@ -28,7 +28,7 @@ template <int kRows, int kRoom>
 __device__ __forceinline__ void multiply_stage(const Stage<kRoom>& stage, float (&sums)[kRows / 8][8]) {
   // Short runs are summed apart, since one long chain would lose fp32's accuracy.
   float run[kRows / 8][8] = {};
-#pragma unroll
+#pragma unroll 2
   for (int first = 0; first < kDepth; first += 4) {
     Vector<float, 4> x[kRows / 8];
 #pragma unroll
@@ -38,7 +38,12 @@ __device__ __forceinline__ void multiply_stage(const Stage<kRoom>& stage, float 
       const Vector<float, 4> w[2] = {load_floats<4>(&stage.weights[first + down][own_output(0)]),
                                      load_floats<4>(&stage.weights[first + down][own_output(4)])};
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) run[i / 8][i % 8] += x[i / 8][down] * w[i % 8 / 4][i % 4];
+      for (int i = 0; i < kRows; ++i) {
+        // Back and forth, so that each product reuses an operand and spares the register banks.
+        const int output = i / (kRows / 8);
+        const int r = output % 2 == 0 ? i % (kRows / 8) : (kRows - 1 - i) % (kRows / 8);
+        run[r][output] += x[r][down] * w[output / 4][output % 4];
+      }
     }
   }
 #pragma unroll
