@@ -36,8 +36,9 @@ void grouped_4bit(Context& context, const Grouped& args, const Weight4& weight) 
 #ifdef BNB_HOPPER
     if (gpu.hopper && args.n % 2 == 0) return grouped_wgmma(context, gpu, args, weight, best_grouped_rows(rows));
 #endif
-  } else if (!args.transposed && is_addressable(args, weight.packed) && rows <= 2 && args.m < 1 << 16) {
-    return product_4bit_fp32(context, args, weight);
+  } else if (!args.transposed && is_addressable(args, weight.packed) && args.m < 1 << 16) {
+    // Tiles take several launches, which only shared rows and much work repay.
+    if (rows <= 2 || args.m * args.n * args.k <= 32 << 20) return product_4bit_fp32(context, args, weight);
   }
   multiply_tiles(context, gpu, args, weight);
 }

@@ -92,10 +92,8 @@ class StateBlock {
     }
   }
 
-  __device__ __forceinline__ uint32_t element(int i) const {
-    return block_ * kStateBlock + i / kRun * (32 * kRun) + threadIdx.x % 32 * kRun + i % kRun;
-  }
-  __device__ __forceinline__ bool has(int i) const { return kWhole || element(i) < arrays_.count; }
+  __device__ __forceinline__ uint32_t element(int i) const { return first() + offset(i); }
+  __device__ __forceinline__ bool has(int i) const { return kWhole || offset(i) < arrays_.count - int(first()); }
 
   __device__ __forceinline__ void store(const StateMaps& maps, bool tabulated) const {
     Words<T> parameter;
@@ -121,12 +119,16 @@ class StateBlock {
   using Run =
       std::conditional_t<kWhole, Vector<uint32_t, greater(kRun * sizeof(E) / 4, 1)>, Vector<uint8_t, sizeof(E)>>;
 
+  // Kept apart, they let all of a lane's accesses to an array share one address register.
+  __device__ __forceinline__ uint32_t first() const { return block_ * kStateBlock + threadIdx.x % 32 * kRun; }
+  static constexpr __device__ int offset(int i) { return i / kRun * (32 * kRun) + i % kRun; }
+
   template <class E>
   __device__ __forceinline__ Words<E> load(const E* array) const {
     Vector<Run<E>, 8 / kRun> runs = {};
 #pragma unroll
     for (int i = 0; i < 8; i += kRun) {
-      if (has(i)) runs[i / kRun] = *reinterpret_cast<const Run<E>*>(array + element(i));
+      if (has(i)) runs[i / kRun] = *reinterpret_cast<const Run<E>*>(array + first() + offset(i));
     }
     Words<E> words;
     memcpy(&words, &runs, sizeof(words));
@@ -139,7 +141,7 @@ class StateBlock {
     memcpy(&runs, &words, sizeof(words));
 #pragma unroll
     for (int i = 0; i < 8; i += kRun) {
-      if (has(i)) *reinterpret_cast<Run<E>*>(array + element(i)) = runs[i / kRun];
+      if (has(i)) *reinterpret_cast<Run<E>*>(array + first() + offset(i)) = runs[i / kRun];
     }
   }
 
@@ -181,13 +183,18 @@ __device__ __forceinline__ void for_each_block(const StateArrays<T, kRule, kQuan
 #pragma unroll
   for (int j = 0; j < arrays.kMoments; ++j) start = array == j + 2 ? arrays.states[j] : start;
   const uint8_t* line = static_cast<const uint8_t*>(start) + lane % (2 * size) * 128;
-  for (; block < whole; block += kWarps) {
-    if (kQuantized && block + kWarps < whole)
+  const auto prefetch_next = [&] {
+    if (kQuantized && block + kWarps < arrays.count / kStateBlock)
       asm volatile("prefetch.global.L2 [%0];" ::"l"(line + uint64_t{block + kWarps} * (kStateBlock * size)));
+  };
+  for (; block < whole; block += kWarps) {
+    prefetch_next();
     body(StateBlock<T, kRule, kQuantized, true>(arrays, block, maps));
   }
-  for (; block * kStateBlock < arrays.count; block += kWarps)
+  for (; block * kStateBlock < arrays.count; block += kWarps) {
+    prefetch_next();
     body(StateBlock<T, kRule, kQuantized, false>(arrays, block, maps));
+  }
 }
 
 }  // namespace bnb::cuda
