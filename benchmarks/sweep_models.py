@@ -1,8 +1,10 @@
 """Randomly drawn Llamas through transformers and peft, the worst against bitsandbytes first."""
 
 import argparse
+import gc
 import logging
 import random
+import time
 import warnings
 from functools import partial
 
@@ -52,12 +54,14 @@ def _measure(library: str, args: argparse.Namespace, together, turn) -> list[tup
             measure = partial(timing.eager, [call], args.device, 0.15)
             together.wait()
             with turn:
-                time = measure() if library == "bnb_ops" else peer_time(measure, s, job != "load" and name != "int8")
-            figures.append(({"job": job} | row, time))
+                gc.collect()
+                time.sleep(0.3 * (args.device == "cpu"))  # the other process's threads spin for a while
+                taken = measure() if library == "bnb_ops" else peer_time(measure, s, job != "load" and name != "int8")
+            figures.append(({"job": job} | row, taken))
     return figures
 
 
 def sweep(args: argparse.Namespace) -> Table:
     pairs = zip(*hugging_face.under_each(("bnb_ops", "bitsandbytes"), _measure, args), strict=True)
-    rows = [row | versus({"bnb_ops": time, "bitsandbytes": peer}, "bitsandbytes") for (row, time), (_, peer) in pairs]
+    rows = [row | versus({"bnb_ops": ours, "bitsandbytes": peer}, "bitsandbytes") for (row, ours), (_, peer) in pairs]
     return ranked("Random one-layer Llamas, µs", rows)

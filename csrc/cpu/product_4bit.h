@@ -47,7 +47,7 @@ class FusedProduct {
   static constexpr int64_t kMaxDepth = 8192;
 
   using Slab = WeightSlab<V, kGroup, Dot::kStep, kMaxDepth>;
-  using Sums = float[kMaxFusedRows / kTileRows][kGroup][kTileRows];
+  using Sums = float[kMaxFusedRows + 1][kGroup];  // sums are added four at a time, which may reach into the next row
 
  public:
   FusedProduct(Context& context, const Product4& args)
@@ -116,7 +116,7 @@ class FusedProduct {
     if (first_feature >= args_.n) return;
     const int64_t length = round_up(lead_of<Dot::kStep>(args_, phase) + args_.k, Dot::kStep);
     Sums sums;
-    memset(sums, 0, ceil_div(args_.m, kTileRows) * sizeof(sums[0]));
+    memset(sums, 0, (args_.m + 1) * sizeof(sums[0]));
     Slab slab;
     for (slab.first = 0; slab.first < length; slab.first += depth_) {
       slab.depth = lesser(depth_, length - slab.first);
@@ -124,12 +124,19 @@ class FusedProduct {
       for (int64_t row = 0; row < args_.m; row += kTileRows)
         multiply_rows<kTileRows>(slab, activations_of(phase, row), row, sums);
     }
-    const T* bias = static_cast<const T*>(args_.bias.data);
+    store_group(first_feature, sums);
+  }
+
+  void store_group(int64_t first_feature, Sums& sums) const {
+    const int64_t count = lesser(kGroup, ceil_div(args_.n - first_feature, period_));
+    float bias[kGroup] = {};
+    for (int64_t i = 0; i < count && args_.bias.data != nullptr; ++i)
+      bias[i] = Scalar::load(static_cast<const T*>(args_.bias.data) + first_feature + i * period_);
     for (int64_t row = 0; row < args_.m; ++row) {
-      for (int64_t i = 0, n = first_feature; i < kGroup && n < args_.n; ++i, n += period_) {
-        const float sum = sums[row / kTileRows][i][row % kTileRows] + (bias != nullptr ? Scalar::load(bias + n) : 0.0F);
-        Scalar::store(static_cast<T*>(args_.output.data) + row * args_.n + n, sum);
-      }
+      for (int i = 0; i < kGroup; ++i) sums[row][i] += bias[i];
+      T* to = static_cast<T*>(args_.output.data) + row * args_.n + first_feature;
+      if (period_ == 1) store_floats<V>(sums[row], count, to);
+      for (int64_t i = 0; i < count && period_ > 1; ++i) Scalar::store(to + i * period_, sums[row][i]);
     }
   }
 
@@ -147,7 +154,7 @@ class FusedProduct {
     const float* values = args_.weight.codebook->values;
     const uint8_t* const* packed = slab.packed + feature;
     const int64_t next_tile = kTileFeatures * period_ * args_.k / 2;
-    typename V::Floats tile[kTileFeatures][kTileRows] = {};
+    typename V::Floats tile[kRows][4] = {};
 
     for (int64_t step = 0; step < slab.depth / Dot::kStep; ++step, x += Dot::kStep * kRows) {
       typename Dot::Table tables[kTileFeatures];
@@ -163,12 +170,12 @@ class FusedProduct {
         }
         BNB_UNROLL for (int r = 0; r < kRows; ++r) {
           const auto activations = Dot::load(x + (part * kRows + r) * Dot::kWidth);
-          BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) tile[f][r] =
-              Dot::accumulate(tile[f][r], weights[f], activations);
+          BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) tile[r][f] =
+              Dot::accumulate(tile[r][f], weights[f], activations);
         }
       }
     }
-    BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) V::add_sums(tile[f], sums[row / kTileRows][feature + f]);
+    BNB_UNROLL for (int r = 0; r < kRows; ++r) V::add_sums(tile[r], &sums[0][0] + (row + r) * kGroup + feature);
   }
 
   Product4 args_;  // of the batch of rows in hand
