@@ -47,6 +47,9 @@ class FusedProduct {
   static constexpr int64_t kMaxDepth = 8192;
 
   using Slab = WeightSlab<V, kGroup, Dot::kStep, kMaxDepth>;
+  // With several tiles of rows, each step's table is made once for them all.
+  static constexpr int64_t kKeptSteps = 32;
+  using Tables = typename Dot::Table[kGroup / kTileFeatures][kKeptSteps][kTileFeatures];
   using Sums = float[kMaxFusedRows + 1][kGroup];  // sums are added four at a time, which may reach into the next row
 
  public:
@@ -56,7 +59,8 @@ class FusedProduct {
         pitch_(args.k + (period_ > 1 ? 2 * Dot::kStep - args.k % Dot::kStep : 0)),
         batch_(lesser(args.m, lesser(kMaxFusedRows, 512 / period_))),
         activations_(allocate<Element>(context, period_ * batch_ * pitch_)) {
-    const int64_t deepest = lesser(kMaxDepth, kSlabBytes / (lesser(args.m, kTileRows) * int64_t{sizeof(Element)}));
+    const int64_t deepest = lesser(keeps_tables() ? kKeptSteps * Dot::kStep : kMaxDepth,
+                                   kSlabBytes / (lesser(args.m, kTileRows) * int64_t{sizeof(Element)}));
     depth_ = round_up(even_share(pitch_, deepest), Dot::kStep);
   }
 
@@ -83,6 +87,7 @@ class FusedProduct {
                  });
   }
 
+  bool keeps_tables() const { return batch_ > kTileRows; }
   Element* activations_of(int64_t phase, int64_t row) const { return activations_ + (phase * args_.m + row) * pitch_; }
 
   // Lays a tile's activations out in the order that multiply_tile reads them.
@@ -115,14 +120,25 @@ class FusedProduct {
     const int64_t first_feature = group * kGroup * period_ + phase;
     if (first_feature >= args_.n) return;
     const int64_t length = round_up(lead_of<Dot::kStep>(args_, phase) + args_.k, Dot::kStep);
+    const float* values = args_.weight.codebook->values;
     Sums sums;
     memset(sums, 0, (args_.m + 1) * sizeof(sums[0]));
     Slab slab;
     for (slab.first = 0; slab.first < length; slab.first += depth_) {
       slab.depth = lesser(depth_, length - slab.first);
       slab.load(args_, first_feature, period_);
-      for (int64_t row = 0; row < args_.m; row += kTileRows)
-        multiply_rows<kTileRows>(slab, activations_of(phase, row), row, sums);
+      if (keeps_tables()) {
+        Tables kept;
+        for (int f = 0; f < kGroup; ++f) {
+          for (int64_t step = 0; step < slab.depth / Dot::kStep; ++step)
+            kept[f / kTileFeatures][step][f % kTileFeatures] = Dot::table(values, slab.scales[f][step]);
+        }
+        multiply_slab(slab, phase, sums,
+                      [&](int first, int f, int64_t step) { return kept[first / kTileFeatures][step][f]; });
+      } else {
+        multiply_slab(slab, phase, sums,
+                      [&](int first, int f, int64_t step) { return Dot::table(values, slab.scales[first + f][step]); });
+      }
     }
     store_group(first_feature, sums);
   }
@@ -140,18 +156,25 @@ class FusedProduct {
     }
   }
 
-  template <int kRows>
-  void multiply_rows(const Slab& slab, const Element* x, int64_t row, Sums& sums) const {
-    if constexpr (kRows > 1) {
-      if (args_.m - row < kRows) return multiply_rows<kRows - 1>(slab, x, row, sums);
-    }
-    for (int feature = 0; feature < kGroup; feature += kTileFeatures)
-      multiply_tile<kRows>(slab, x + slab.first * kRows, feature, row, sums);
+  // `table(a tile's first feature, feature in the tile, step)` gives the weights' values.
+  template <class Table>
+  void multiply_slab(const Slab& slab, int64_t phase, Sums& sums, const Table& table) const {
+    for (int64_t row = 0; row < args_.m; row += kTileRows)
+      multiply_rows<kTileRows>(slab, activations_of(phase, row), row, sums, table);
   }
 
-  template <int kRows>
-  BNB_INLINE void multiply_tile(const Slab& slab, const Element* x, int feature, int64_t row, Sums& sums) const {
-    const float* values = args_.weight.codebook->values;
+  template <int kRows, class Table>
+  void multiply_rows(const Slab& slab, const Element* x, int64_t row, Sums& sums, const Table& table) const {
+    if constexpr (kRows > 1) {
+      if (args_.m - row < kRows) return multiply_rows<kRows - 1>(slab, x, row, sums, table);
+    }
+    for (int feature = 0; feature < kGroup; feature += kTileFeatures)
+      multiply_tile<kRows>(slab, x + slab.first * kRows, feature, row, sums, table);
+  }
+
+  template <int kRows, class Table>
+  BNB_INLINE void multiply_tile(const Slab& slab, const Element* x, int feature, int64_t row, Sums& sums,
+                                const Table& table) const {
     const uint8_t* const* packed = slab.packed + feature;
     const int64_t next_tile = kTileFeatures * period_ * args_.k / 2;
     typename V::Floats tile[kRows][4] = {};
@@ -160,7 +183,7 @@ class FusedProduct {
       typename Dot::Table tables[kTileFeatures];
       BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) {
         V::prefetch(packed[f], step * (Dot::kStep / 2) + next_tile);
-        tables[f] = Dot::table(values, slab.scales[feature + f][step]);
+        tables[f] = table(feature, f, step);
       }
       BNB_UNROLL for (int part = 0; part < Dot::kStep / Dot::kWidth; ++part) {
         typename Dot::Operand weights[kTileFeatures];
