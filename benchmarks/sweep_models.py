@@ -57,6 +57,7 @@ def _measure(library: str, args: argparse.Namespace, together, turn) -> list[tup
                 gc.collect()
                 time.sleep(0.3 * (args.device == "cpu"))  # the other process's threads spin for a while
                 taken = measure() if library == "bnb_ops" else peer_time(measure, s, job != "load" and name != "int8")
+            together.wait()
             figures.append(({"job": job} | row, taken))
     return figures
 
