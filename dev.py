@@ -24,7 +24,7 @@ TASKS = {
 
 
 def python(*arguments: str) -> None:
-    environment = {**os.environ, "PATH": f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}"}
+    environment = {**os.environ, "PATH": os.pathsep.join([str(SCRIPTS), *os.get_exec_path()])}
     if status := subprocess.run([SCRIPTS / "python", *arguments], cwd=ROOT, env=environment).returncode:
         sys.exit(status)
 

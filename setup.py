@@ -45,7 +45,7 @@ def gpus_present() -> str:
 
 def kernel_options() -> dict[str, str]:
     homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
-    folders = [*(f"{home}/bin" for home in homes if home), os.environ["PATH"], "/usr/local/cuda/bin"]
+    folders = [*(f"{home}/bin" for home in homes if home), *os.get_exec_path(), "/usr/local/cuda/bin"]
     nvcc = shutil.which("nvcc", path=os.pathsep.join(folders))
     backend = os.environ.get("BNB_OPS_BACKEND") or ("cuda" if nvcc else "cpu")
     if backend == "cpu":
