@@ -57,14 +57,8 @@ def run_python(source, *arguments, check=True, **environment):
         [str(Path(__file__).parent), str(Path(bnb_ops.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     )
     done = subprocess.run(
-        [
-            sys.executable,
-            "-Xfaulthandler",
-            "-P" if sys.version_info >= (3, 11) else "-u",
-            "-c",
-            textwrap.dedent(source),
-            *map(str, arguments),
-        ],
+        [sys.executable, "-Xfaulthandler", "-c", textwrap.dedent(source), *map(str, arguments)],
+        cwd=Path(__file__).parent,  # in the checkout's root, its package would hide the one on the path
         env={**os.environ, "PYTHONPATH": path, **environment},
         capture_output=True,
         text=True,
