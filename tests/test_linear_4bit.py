@@ -132,6 +132,28 @@ def test_nan_reaches_its_own_row_and_column_only(capped, m, dtype):
     assert torch.equal(product(x, *F.quantize_nf4(weight)).isnan(), expected)
 
 
+@pytest.mark.parametrize("k", [65, 96, 250, 2051])
+@pytest.mark.parametrize("blocksize", [32, 64, 256])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_nan_block_reaches_only_the_rows_that_it_covers(capped, k, blocksize, dtype):
+    weight = torch.randn(70, k, device=capped)
+    weight[5::9, 40] = weight[9::9, -1] = torch.nan
+    packed, state = F.quantize_nf4(weight, blocksize=blocksize)
+    spoiled = F.dequantize_4bit(packed, state).isnan().any(1)
+    for m in (1, 6):
+        x = torch.randn(m, k, device=capped, dtype=dtype)
+        assert torch.equal(product(x, packed, state).isnan(), spoiled.expand(m, -1))
+
+
+@pytest.mark.parametrize("k", [8226, 8255])
+@pytest.mark.parametrize("blocksize", [32, 64, 1024])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_long_rows_that_start_inside_a_block(capped, k, blocksize, dtype):
+    packed, state = quantized(35, k, capped, blocksize)
+    for m in (1, 4, 9):
+        check(torch.randn(m, k, device=capped, dtype=dtype), packed, state)
+
+
 def test_negative_scales(capped):
     packed, state = quantized(64, 256, capped, nested=False)
     state.absmax[::3] *= -1

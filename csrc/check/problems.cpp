@@ -123,7 +123,7 @@ Floats multiply(Data& data, const Product4& args, const Floats& weight, const st
 
 Product4 plain_product(Data& data, DType dtype, int64_t m, int64_t k, bool transposed) {
   constexpr int64_t n = 37;
-  return {.weight = data.weight(n * k, k % 64 == 0 ? 6 : 5, m % 2 == 1),
+  return {.weight = data.weight(n * k, k % 64 == 0 || m > 3 ? 6 : 5, m % 2 == 1),
           .m = m,
           .n = n,
           .k = k,

@@ -17,6 +17,7 @@ struct Level {
   decltype(Backend::product_4bit) product_4bit_bf16 = nullptr;
   bool fast_bf16_gemm = false;  // torch's own: without a dot product for it, it is far slower than in fp32
   int64_t fused_bf16_rows = kMaxFusedRows;
+  int64_t seamed_bf16_rows = kMaxFusedRows;  // where k is no multiple of 64
 };
 
 // In the order that detect_level counts them.
@@ -27,7 +28,7 @@ constexpr Level kLevels[] = {{&scalar_kernels, product_int8_scalar},
                              {&avx512_kernels, product_int8_avx2},
                              {&avx512_kernels, product_int8_vnni},
                              {&avx512_kernels, product_int8_vnni, product_4bit_bf16, true},
-                             {&avx512_kernels, product_int8_amx, product_4bit_amx, true, kMaxTileRows}};
+                             {&avx512_kernels, product_int8_amx, product_4bit_amx, true, kMaxTileRows, 16}};
 #elif defined(BNB_ARM)
 constexpr const char* kLevelNames = "scalar neon neondot neonbf16";
 constexpr Level kLevels[] = {{&scalar_kernels, product_int8_scalar},
@@ -83,7 +84,7 @@ void dequantize_sums(Context& context, const DequantizeSums& args) {
 
 void product_4bit(Context& context, const Product4& args) {
   const auto in_bf16 = kLevels[active_level].product_4bit_bf16;
-  if (in_bf16 != nullptr && args.dtype == DType::bf16 && scale_covers_64(args)) return in_bf16(context, args);
+  if (in_bf16 != nullptr && args.dtype == DType::bf16 && blocks_reach_64(args)) return in_bf16(context, args);
   run<&Kernels::product_4bit>(context, args);
 }
 
@@ -102,14 +103,17 @@ bool beats_fp32_gemm([[maybe_unused]] int level) {
 Route route_4bit(Context& context, const Product4& args) {
   const int level = active_level;
   const bool native = args.dtype == DType::bf16 && kLevels[level].fast_bf16_gemm;
-  // In steps of 32 the fused product is in fp32, and a bf16 GEMM soon catches up.
-  const int64_t most_in_bf16 = scale_covers_64(args) ? kLevels[level].fused_bf16_rows : 16;
+  // In blocks of 32 the fused product is in fp32, and a bf16 GEMM soon catches up.
+  const int64_t most_in_bf16 = scale_covers_64(args)   ? kLevels[level].fused_bf16_rows
+                               : blocks_reach_64(args) ? kLevels[level].seamed_bf16_rows
+                                                       : 16;
   const int64_t most = native ? most_in_bf16 : beats_fp32_gemm(level) ? args.m : kMaxFusedRows;
   // One lane's running sum is too long for fp32 accuracy.
   const int64_t fused_rows = level != 0 ? most : args.dtype != DType::f32 ? 4 : 0;
-  const bool repays_phases = row_period(args) == 1 || (args.k > 32 && args.n >= 8 * row_period(args));
+  // Only the last row's last step may reach past the weight.
+  const bool long_enough = args.k % 32 == 0 || args.k > 64;
   return {
-      .fused = !args.transposed && repays_phases && args.m <= fused_rows,
+      .fused = !args.transposed && long_enough && args.m <= fused_rows,
       .panel_dtype = native ? DType::bf16 : DType::f32,
       // A panel stays in cache. Panels of columns are wider, so that they read whole cache lines.
       .panel_bytes = greater(int64_t{context.threads} << 21, args.transposed ? 256 * args.n * (native ? 2 : 4) : 0)};

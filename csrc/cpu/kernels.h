@@ -28,7 +28,7 @@ extern const Kernels avx512_kernels;
 extern const Kernels neon_kernels;
 
 // Products for one dot instruction each.
-void product_4bit_bf16(Context& context, const Product4& args);  // k and the block size are multiples of 64
+void product_4bit_bf16(Context& context, const Product4& args);  // in blocks of 64 or more
 void product_4bit_amx(Context& context, const Product4& args);   // the same
 void product_int8_amx(Context& context, const ProductInt8& args);
 void product_int8_scalar(Context& context, const ProductInt8& args);
@@ -37,11 +37,7 @@ void product_int8_vnni(Context& context, const ProductInt8& args);
 void product_int8_neon(Context& context, const ProductInt8& args);
 void product_int8_neondot(Context& context, const ProductInt8& args);
 
-// Rows of the weight that are so far apart start at the same place in a group of 32.
-static inline int64_t row_period(const Product4& args) { return 32 / lesser(args.k & -args.k, 32); }
-
-static inline bool scale_covers_64(const Product4& args) {
-  return args.k % 64 == 0 && args.weight.scales.block_shift >= 6;
-}
+static inline bool blocks_reach_64(const Product4& args) { return args.weight.scales.block_shift >= 6; }
+static inline bool scale_covers_64(const Product4& args) { return args.k % 64 == 0 && blocks_reach_64(args); }
 
 }  // namespace bnb::cpu

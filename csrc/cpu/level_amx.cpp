@@ -222,7 +222,7 @@ struct TileDot {
 
 // A few rows would leave the tiles almost empty.
 void product_4bit_amx(Context& context, const Product4& args) {
-  if (args.m < 4) return product_4bit_bf16(context, args);
+  if (args.m < 4 || !scale_covers_64(args)) return product_4bit_bf16(context, args);
   TileProduct(context, args).run(context);
 }
 

@@ -5,7 +5,8 @@
 namespace bnb::cpu {
 
 void product_4bit_bf16(Context& context, const Product4& args) {
-  FusedProduct<BFloat16Dot, BFloat16>(context, args).run(context);
+  if (scale_covers_64(args)) return FusedProduct<BFloat16Dot, BFloat16>(context, args).run(context);
+  FusedProduct<SeamedBFloat16Dot, BFloat16>(context, args).run(context);
 }
 
 }  // namespace bnb::cpu

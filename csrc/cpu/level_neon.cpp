@@ -25,6 +25,13 @@ struct FloatDot<Neon, kWeightsPerStep> : NeonNibbles {
   static BNB_INLINE Element element(const T* from) {
     return Scalar::load(from);
   }
+  using Sides = const uint8_t*;  // as vectors they would take half of the registers
+  static BNB_INLINE Sides sides(const uint8_t* from) { return from; }
+  static BNB_INLINE Operand times(Operand weights, const float* scales, Sides sides) {
+    BNB_UNROLL for (int64_t i = 0; i < 4; ++i) weights.val[i] =
+        V::mul(weights.val[i], V::lookup<2>(scales, V::load_bytes(sides + 4 * i)));
+    return weights;
+  }
 
  private:
   static BNB_INLINE Operand decode(uint8x16_t codes, const Table& table) {

@@ -34,10 +34,38 @@ struct BFloat16Dot : NeonNibbles {
   static BNB_INLINE Element element(const Element* from) { return *from; }
 };
 
+struct SeamedBFloat16Dot : BFloat16Dot {
+  struct Table {
+    uint8x16x2_t low_bytes;  // times each scale
+    uint8x16x2_t high_bytes;
+  };
+  using Sides = uint8x16_t;
+  static constexpr uint8_t kPastSeam = 16;
+
+  static BNB_INLINE Sides sides(const uint8_t* from) { return vld1q_u8(from); }
+  static BNB_INLINE Table table(const float* values, const float* scales) {
+    const uint8x16x2_t before = BFloat16Dot::table(values, scales[0]);
+    const uint8x16x2_t after = BFloat16Dot::table(values, scales[1]);
+    return {{before.val[0], after.val[0]}, {before.val[1], after.val[1]}};
+  }
+  static BNB_INLINE Operand even(const uint8_t* from, const Table& table, Sides sides) {
+    return pick(table, vorrq_u8(even_codes(from), sides));
+  }
+  static BNB_INLINE Operand odd(const uint8_t* from, const Table& table, Sides sides) {
+    return pick(table, vorrq_u8(odd_codes(from), sides));
+  }
+
+ private:
+  static BNB_INLINE Operand pick(const Table& table, uint8x16_t entries) {
+    return zipped(vqtbl2q_u8(table.low_bytes, entries), vqtbl2q_u8(table.high_bytes, entries));
+  }
+};
+
 }  // namespace
 
 void product_4bit_bf16(Context& context, const Product4& args) {
-  FusedProduct<BFloat16Dot, BFloat16>(context, args).run(context);
+  if (scale_covers_64(args)) return FusedProduct<BFloat16Dot, BFloat16>(context, args).run(context);
+  FusedProduct<SeamedBFloat16Dot, BFloat16>(context, args).run(context);
 }
 
 }  // namespace bnb::cpu

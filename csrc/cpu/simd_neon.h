@@ -121,10 +121,13 @@ struct NeonNibbles {
   static BNB_INLINE uint8x16_t even_codes(const uint8_t* from) { return vshrq_n_u8(vld1q_u8(from), 4); }
   static BNB_INLINE uint8x16_t odd_codes(const uint8_t* from) { return vandq_u8(vld1q_u8(from), vdupq_n_u8(15)); }
 
+  static BNB_INLINE uint16x8x2_t zipped(uint8x16_t low_bytes, uint8x16_t high_bytes) {
+    const uint8x16x2_t bytes = vzipq_u8(low_bytes, high_bytes);
+    return {vreinterpretq_u16_u8(bytes.val[0]), vreinterpretq_u16_u8(bytes.val[1])};
+  }
   // Looks up 16 words, whose two bytes are in a table each.
   static BNB_INLINE uint16x8x2_t words(uint8x16_t low_bytes, uint8x16_t high_bytes, uint8x16_t codes) {
-    const uint8x16x2_t zipped = vzipq_u8(vqtbl1q_u8(low_bytes, codes), vqtbl1q_u8(high_bytes, codes));
-    return {vreinterpretq_u16_u8(zipped.val[0]), vreinterpretq_u16_u8(zipped.val[1])};
+    return zipped(vqtbl1q_u8(low_bytes, codes), vqtbl1q_u8(high_bytes, codes));
   }
 };
 

@@ -6,52 +6,86 @@
 namespace bnb::cpu {
 namespace {
 
-// Where a row starts in its step. `kStep` weights always share a scale.
-template <int kStep>
-BNB_INLINE int64_t lead_of(const Product4& args, int64_t feature) {
-  return (args.skipped_rows + feature) * args.k & (kStep - 1);
-}
+// Where k is odd, every second row starts in the middle of a byte.
+BNB_INLINE int64_t row_period(const Product4& args) { return 1 + args.k % 2; }
 
-// The rows are `period` apart, so that all have the same lead. The stretch counts from the start of their first steps.
-template <class V, int kFeatures, int kStep, int64_t kMaxDepth>
+// The block that each step lies in, for blocks of 1, 2, 4... steps.
+struct Spread {
+  static constexpr int kMostRepeats = kMaxBlockShift - kMinBlockShift;
+  uint8_t blocks[kMostRepeats + 1][(1 << kMostRepeats) + 16] = {};
+
+  constexpr Spread() {
+    for (int repeats = 0; repeats <= kMostRepeats; ++repeats) {
+      for (int step = 0; step < int{sizeof(blocks[0])}; ++step) blocks[repeats][step] = uint8_t(step >> repeats);
+    }
+  }
+};
+constexpr Spread kSpread;
+
+// A step is `kStep` weights. They share a scale, unless `kSeamed`: then a block may end inside each step.
+// Rows count from the start of their first byte, and those of one parity come before those of the other.
+template <class V, int kFeatures, int kStep, int64_t kMaxDepth, bool kSeamed = false>
 class WeightSlab {
  public:
   const uint8_t* packed[kFeatures];
-  const float* scales[kFeatures];  // one for each step
+  const float* scales[kFeatures];  // at the start of each step, and if seamed, at the end of the last
+  int64_t seams[kFeatures];        // how many of a step's bytes have the first of its two scales
   int64_t first;
   int64_t depth;
 
-  void load(const Product4& args, int64_t first_feature, int64_t period = 1) {
+  void load(const Product4& args, int64_t first_feature) {
     const ScaleView view = view_of(args.weight.scales);
     const int64_t steps = depth / kStep;
+    const int64_t start = (args.skipped_rows + first_feature) * args.k;
     // Whole rows lie one after another, and short ones have too few scales each to fill a vector.
-    const bool adjoin = period == 1 && depth == args.k && first_feature + kFeatures <= args.n;
-    if (adjoin) decode_steps(view, (args.skipped_rows + first_feature) * args.k, kFeatures * steps, decoded_);
+    const bool adjoin = depth >= args.k && first_feature + kFeatures <= args.n;
+    if (adjoin) decode_steps(view, start, start + kFeatures * args.k, adjoining_);
     for (int i = 0; i < kFeatures; ++i) {
+      const int offset = kSeamed && row_period(args) == 2 ? 2 * i % kFeatures + 2 * i / kFeatures : i;
       // Past the last row, the first one is computed again and dropped.
-      const int64_t feature = first_feature + (first_feature + i * period < args.n ? i * period : 0);
-      const int64_t element = ((args.skipped_rows + feature) * args.k & -kStep) + first;
+      const int64_t row = start + (first_feature + offset < args.n ? offset * args.k : 0);
+      const int64_t element = (row & -2) + first;
       packed[i] = static_cast<const uint8_t*>(args.weight.packed.data) + element / 2;
-      scales[i] = decoded_ + i * steps;
-      if (adjoin) continue;
-      decode_steps(view, element, steps, decoded_ + i * steps);
-      if (const int64_t left = (args.skipped_rows + args.n) * args.k - element; left < depth) {
-        memset(last_row_, 0, depth / 2);
-        packed[i] = static_cast<const uint8_t*>(memcpy(last_row_, packed[i], ceil_div(left, 2)));
+      scales[i] = adjoin ? adjoining_ + (element / kStep - start / kStep) : nullptr;
+      if (adjoin && !kSeamed) continue;
+      float* own = own_ + i * (steps + 1);
+      const int64_t end = lesser(element + depth, row + args.k);
+      if (!adjoin) decode_steps(view, element, end, own);
+      for (int64_t step = 0; adjoin && step <= steps; step += V::kLanes)
+        V::store(own + step, V::load(scales[i] + step));
+      scales[i] = own;
+      if constexpr (kSeamed) {
+        seams[i] = (kStep - element % kStep) / 2;
+        // Weights past the row meet zeros, but the next row's scale might be NaN.
+        own[steps] = own[(end - 1) / kStep - element / kStep];
+        if (const int64_t left = (args.skipped_rows + args.n) * args.k - element; left < depth) {
+          memset(last_row_, 0, depth / 2);
+          packed[i] = static_cast<const uint8_t*>(memcpy(last_row_, packed[i], ceil_div(left, 2)));
+        }
       }
     }
   }
 
  private:
-  static void decode_steps(const ScaleView& view, int64_t element, int64_t steps, float* to) {
-    const int64_t block = element >> view.block_shift;
-    decode_scales<V>(view, block, ((element + steps * kStep - 1) >> view.block_shift) - block + 1, to);
+  // One scale for each multiple of kStep, from the last at or before `begin`.
+  static void decode_steps(const ScaleView& view, int64_t begin, int64_t end, float* to) {
+    const int64_t block = begin >> view.block_shift;
+    decode_scales<V>(view, block, ((end - 1) >> view.block_shift) - block + 1, to);
     if (1 << view.block_shift == kStep) return;
-    for (int64_t step = steps - 1; step > 0; --step)
-      to[step] = to[((element + step * kStep) >> view.block_shift) - block];
+    const int repeats = view.block_shift - kStepShift;
+    const int64_t lead = begin / kStep - (block << repeats);
+    // From the end, since it spreads in place.
+    for (int64_t step = ((end - 1) / kStep - begin / kStep) & -V::kLanes; step >= 0; step -= V::kLanes) {
+      const int64_t at = lead + step;
+      const auto blocks = V::load_bytes(kSpread.blocks[repeats] + (at & ((1 << repeats) - 1)));
+      V::store(to + step, V::template lookup<V::kLanes>(to + (at >> repeats), blocks));
+    }
   }
 
-  float decoded_[kFeatures * kMaxDepth / kStep];
+  static constexpr int kStepShift = kStep == 64 ? 6 : 5;
+  static constexpr int64_t kMaxScales = kFeatures * (kMaxDepth / kStep + 1) + 16;  // and a vector past the last
+  float adjoining_[kMaxScales];
+  float own_[kMaxScales];
   uint8_t last_row_[kMaxDepth / 2];  // a copy, if its last step reaches past the weight
 };
 
