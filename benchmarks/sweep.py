@@ -3,7 +3,8 @@
 import argparse
 import math
 import random
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 
 import bitsandbytes
 import torch
@@ -14,16 +15,30 @@ from benchmarks.draws import Settings, changed, draw_settings, peer_time
 from benchmarks.report import Table, ranked, versus
 from benchmarks.sweep_cases import OTHERS, PRODUCTS, Case
 
+Timer = Callable[[], float]
 
-def _time(case: Case, interface: str, library, s: Settings) -> float:
+
+def _timer(case: Case, interface: str, library, s: Settings) -> Timer:
     call = case.raw(s)[library is bitsandbytes] if interface == "op" else case.public(library, s)
     if interface == "compiled":
         torch.compiler.reset()
         call = partial(torch.compile(call.func, backend="aot_eager", dynamic=False), *call.args, **call.keywords)
     if interface == "captured" and s.device == "cuda":
         torch.cuda.empty_cache()  # a capture cannot take the memory of the graphs before it
-        return timing.captured([call], least=max(1, min(20, int(500 / case.floor(s)))))
-    return timing.eager([call], s.device, 0.015 if s.device == "cuda" else 0.03)
+        return partial(timing.captured, [call], least=max(1, min(20, int(500 / case.floor(s)))))
+    return partial(timing.eager, [call], s.device, 0.015)
+
+
+def _in_turns(device: str, *timers: Timer) -> list[float]:
+    """A shared CPU's speed changes by half within a second, so each timer has several turns, and its best counts."""
+    turns = [[timer() for timer in timers] for _ in range(5 if device == "cpu" else 1)]
+    return [min(times) for times in zip(*turns, strict=True)]
+
+
+def _both_libraries(case: Case, interface: str, s: Settings, multiplies_4bit: bool) -> dict[str, float | None]:
+    ours = _timer(case, interface, bnb_ops, s)
+    both = peer_time(lambda: _in_turns(s.device, ours, _timer(case, interface, bitsandbytes, s)), s, multiplies_4bit)
+    return dict(zip(("bnb_ops", "bitsandbytes"), both or (*_in_turns(s.device, ours), None), strict=True))
 
 
 def _allocated(call: timing.Call) -> int:
@@ -38,12 +53,15 @@ def _allocated(call: timing.Call) -> int:
 
 def _steps(case: Case, grown: str, s: Settings) -> dict[str, float | str | None]:
     """Our time at sizes nearby and far off, against that at `s`, for the same work. The host is left out."""
-    time = _time(case, "captured", bnb_ops, s)
+    timer = _timer(case, "captured", bnb_ops, s)
+    if s.device == "cuda":
+        timer = cache(timer)
 
     def against(**changes: int) -> float:
         other = changed(s, **changes)
         more_work = math.prod(getattr(other, size) / getattr(s, size) for size in case.sizes)
-        return _time(case, "captured", bnb_ops, other) / time / more_work
+        time, other_time = _in_turns(s.device, timer, _timer(case, "captured", bnb_ops, other))
+        return other_time / time / more_work
 
     steps = {f"{size} + 1": against(**{size: getattr(s, size) + 1}) if size in case.sizes else None for size in "mnk"}
     tenfold = {grown: 10 * getattr(s, grown)}
@@ -69,8 +87,7 @@ def sweep(args: argparse.Namespace) -> Table:
                 "m×n×k": "×".join(str(getattr(s, size)) for size in case.sizes),
                 "format": f"{str(s.dtype).removeprefix('torch.')} {s.quant_type}/{s.blocksize}",
             }
-            ours, theirs = (partial(_time, case, interface, library, s) for library in (bnb_ops, bitsandbytes))
-            times = {"bnb_ops": ours(), "bitsandbytes": peer_time(theirs, s, "Linear4bit" in name)}
+            times = _both_libraries(case, interface, s, "Linear4bit" in name)
             row |= versus(times | {"floor": case.floor(s)}, "bitsandbytes", "floor")
             rows.append(row | _steps(case, grown, s))
     return ranked("Random cases, µs", rows)

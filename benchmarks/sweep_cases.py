@@ -163,10 +163,10 @@ def _update(library, s: Settings) -> partial:
 
 
 def _raw_update(s: Settings) -> tuple[timing.Call, timing.Call]:
-    p, g, state = _first_state(s)
-    lists = ([tensor] for tensor in (p, g, *state[:5]))
+    p, g, (_, *state) = _first_state(s)
+    lists = [p], [g], [], *([tensor] for tensor in state[:4])
     return (
-        partial(ours.optimizer_step.default, *lists, *state[5:], "adam", 1e-3, (0.9, 0.999), 1e-8, 0.0),
+        partial(ours.optimizer_step.default, *lists, *state[4:], "adam", 1e-3, (0.9, 0.999), 1e-8, 0.0, step=2),
         partial(theirs.optimizer_update_8bit_blockwise.default, *_update(bnb_ops, s).args, 1.0),
     )
 
