@@ -75,7 +75,7 @@ class FusedProduct {
 
   static constexpr bool kSeamed = requires { Dot::kPastSeam; };
   using Slab = WeightSlab<V, kGroup, Dot::kStep, kMaxDepth, kSeamed>;
-  // With several tiles of rows, each step's table is made once for them all.
+  // With more than two tiles of rows, each step's table is made once for them all.
   static constexpr int64_t kKeptSteps = 32;
   using Tables = typename Dot::Table[kGroup / kTileFeatures][kKeptSteps][kTileFeatures];
   using Sums = float[kMaxFusedRows + 1][kGroup];  // sums are added four at a time, which may reach into the next row
@@ -116,7 +116,7 @@ class FusedProduct {
   }
 
   // Not those that only point to their values and scales.
-  bool keeps_tables() const { return batch_ > kTileRows && sizeof(typename Dot::Table) > 2 * sizeof(void*); }
+  bool keeps_tables() const { return batch_ > 2 * kTileRows && sizeof(typename Dot::Table) > 2 * sizeof(void*); }
   Element* activations_of(int64_t phase, int64_t row) const { return activations_ + (phase * args_.m + row) * pitch_; }
 
   // Lays a tile's activations out in the order that multiply_tile reads them.
