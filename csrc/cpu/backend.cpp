@@ -57,6 +57,11 @@ void ask_for_huge_pages([[maybe_unused]] const Buffer& buffer, [[maybe_unused]] 
 #endif
 }
 
+void quantize_4bit(Context& context, const Quantize& args, const Codebook4& codebook) {
+  ask_for_huge_pages(args.codes, args.count / 2);
+  run<&Kernels::quantize_4bit>(context, args, codebook);
+}
+
 void quantize_8bit(Context& context, const Quantize& args, Buffer map) {
   ask_for_huge_pages(args.codes, args.count);
   run<&Kernels::quantize_8bit>(context, args, map);
@@ -70,6 +75,11 @@ void dequantize_4bit(Context& context, const Dequantize4& args) {
 void dequantize_8bit(Context& context, const Dequantize8& args) {
   ask_for_huge_pages(args.output, args.count * size_of(args.dtype));
   run<&Kernels::dequantize_8bit>(context, args);
+}
+
+void quantize_rows(Context& context, const QuantizeRows& args) {
+  ask_for_huge_pages(args.codes, args.rows * args.columns);
+  run<&Kernels::quantize_rows>(context, args);
 }
 
 void dequantize_rows(Context& context, const DequantizeRows& args) {
@@ -125,7 +135,7 @@ constexpr Backend kBackend{
     .architectures = "",
     .cap = [](int level) { active_level = static_cast<int>(lesser(level, detect_level())); },
     .level = [](int /*device*/) { return active_level.load(); },
-    .quantize_4bit = run<&Kernels::quantize_4bit>,
+    .quantize_4bit = quantize_4bit,
     .quantize_8bit = quantize_8bit,
     .dequantize_4bit = dequantize_4bit,
     .dequantize_8bit = dequantize_8bit,
@@ -133,7 +143,7 @@ constexpr Backend kBackend{
     .product_4bit = product_4bit,
     .grouped_4bit = nullptr,
     .grouped_int8 = nullptr,
-    .quantize_rows = run<&Kernels::quantize_rows>,
+    .quantize_rows = quantize_rows,
     .dequantize_rows = dequantize_rows,
     .matmul_int8 = nullptr,
     .dequantize_sums = dequantize_sums,
