@@ -33,7 +33,7 @@ class _Cures(HfQuantizer):
     is_compileable = True
     statistics: tuple[str, ...]  # the keys under a stack's name
     _stack_names: frozenset[str] = frozenset()
-    _layer_names: frozenset[str] = frozenset()
+    _names_for_disk: frozenset[str] = frozenset()  # of the quantized weights, if any may be offloaded there
     _has_separate_experts = False
 
     def _convert_experts(self, module: torch.nn.Module) -> torch.dtype:
@@ -62,8 +62,10 @@ class _Cures(HfQuantizer):
                     setattr(model.config, MARK, True)
                     for name in names if self.pre_quantized else ():  # the loader casts codes to this dtype
                         getattr(module, name).data = getattr(module, name).data.to(storage)
-        layers = (path for path, module in model.named_modules() if isinstance(module, Linear4bit | Linear8bitLt))
-        self._layer_names = frozenset(map(_last_two, layers))
+        device_map = kwargs.get("device_map")
+        if not isinstance(device_map, dict) or "disk" in device_map.values():
+            layers = (path for path, module in model.named_modules() if isinstance(module, Linear4bit | Linear8bitLt))
+            self._names_for_disk = self._stack_names | {f"{_last_two(path)}.weight" for path in layers}
         for parameter in model.parameters():
             if isinstance(parameter, Params4bit):
                 parameter.scale_search = alias.options["scale_search"]
@@ -77,12 +79,12 @@ class _Cures(HfQuantizer):
 
     def update_weight_conversions(self, *args: Any, **kwargs: Any) -> list[Any]:
         conversions = super().update_weight_conversions(*args, **kwargs)
-        stacks = sorted(self._stack_names)
         if not self.pre_quantized:
             # The loader writes an offloaded weight again only if it was converted. Otherwise it rereads the dense one.
-            names = [*stacks, *(f"{name}.weight" for name in sorted(self._layer_names))]
+            names = sorted(self._names_for_disk)
             return conversions + [WeightConverter(rf"\b{name}$", name, [Deserialize(self)]) for name in names]
         internals.replace_deserializers(conversions, Deserialize(self))
+        stacks = sorted(self._stack_names)
         suffixes = [*(f".{key}$" for key in self.statistics), "$"]
         ours = [
             WeightConverter([rf"\b{name}{suffix}" for suffix in suffixes], name, [Deserialize(self)]) for name in stacks

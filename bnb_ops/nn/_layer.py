@@ -41,6 +41,11 @@ class QuantizedLayer(torch.nn.Module):
         if isinstance(param, QuantizedParameter):
             self._attributes = self._attributes | {name: param.__dict__}
 
+    def reset_parameters(self) -> None:
+        # Drawing nothing, on `meta`, would take a twentieth of the time of loading a small model.
+        if not all(parameter.is_meta for parameter in self.parameters(recurse=False)):
+            super().reset_parameters()  # type: ignore[misc]
+
     def __getstate__(self) -> dict[str, Any]:
         portable = {name: attributes | {"module": None} for name, attributes in self._attributes.items()}
         return super().__getstate__() | {"_attributes": portable}
