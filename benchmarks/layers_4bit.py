@@ -42,6 +42,11 @@ def quantized_layer(library, dense: torch.nn.Linear, args: argparse.Namespace) -
     return layer.to(args.device)
 
 
+def peer_repacks(n: int, k: int, blocksize: int) -> bool:
+    """In eval(), bitsandbytes has its fastest CPU kernel, which takes whole tiles and computes in bf16."""
+    return n % 32 == 0 == k % blocksize
+
+
 def contenders(n: int, k: int, args: argparse.Namespace) -> dict[str, Layers]:
     dense = dense_layer(n, k, args)
     return {
@@ -61,7 +66,7 @@ def forward(args: argparse.Namespace) -> Table:
         layers = contenders(n, k, args)
         if args.device == "cpu":
             for layer in layers["bitsandbytes"]:
-                layer.eval()  # which lets it repack, for its fastest kernel
+                layer.train(not peer_repacks(n, k, args.blocksize))
             layers["decode + matmul"] = [partial(_decode_and_multiply, layer.weight) for layer in layers["bnb_ops"][:2]]
         peers = {name: rotation(int4_peers.PEERS[name](layers["dense"][0])) for name in args.peers}
         for m in args.rows:

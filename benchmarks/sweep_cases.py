@@ -30,8 +30,7 @@ def _random(s: Settings, *shape: int) -> torch.Tensor:
 
 def _layer_4bit(library, s: Settings) -> partial:
     layer = layers_4bit.quantized_layer(library, layers_4bit.dense_layer(s.n, s.k, s), s)
-    # In eval(), bitsandbytes has its fastest CPU kernel, which takes whole tiles and computes in bf16.
-    repacks = s.dtype == torch.bfloat16 and s.n % 32 == 0 == s.k % s.blocksize
+    repacks = s.dtype == torch.bfloat16 and layers_4bit.peer_repacks(s.n, s.k, s.blocksize)
     return partial(layer.train(not repacks), _random(s, s.m, s.k))
 
 
