@@ -116,7 +116,9 @@ class FusedProduct {
   }
 
   // Not those that only point to their values and scales.
-  bool keeps_tables() const { return batch_ > 2 * kTileRows && sizeof(typename Dot::Table) > 2 * sizeof(void*); }
+  bool keeps_tables() const {
+    return ceil_div(batch_, kTileRows) > 2 && sizeof(typename Dot::Table) > 2 * sizeof(void*);
+  }
   Element* activations_of(int64_t phase, int64_t row) const { return activations_ + (phase * args_.m + row) * pitch_; }
 
   // Lays a tile's activations out in the order that multiply_tile reads them.
