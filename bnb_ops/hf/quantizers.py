@@ -63,7 +63,7 @@ class _Cures(HfQuantizer):
                     for name in names if self.pre_quantized else ():  # the loader casts codes to this dtype
                         getattr(module, name).data = getattr(module, name).data.to(storage)
         device_map = kwargs.get("device_map")
-        if not isinstance(device_map, dict) or "disk" in device_map.values():
+        if not self.pre_quantized and (not isinstance(device_map, dict) or "disk" in device_map.values()):
             layers = (path for path, module in model.named_modules() if isinstance(module, Linear4bit | Linear8bitLt))
             self._names_for_disk = self._stack_names | {f"{_last_two(path)}.weight" for path in layers}
         for parameter in model.parameters():

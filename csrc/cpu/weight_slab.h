@@ -46,14 +46,18 @@ class WeightSlab {
       const int64_t row = start + (first_feature + offset < args.n ? offset * args.k : 0);
       const int64_t element = (row & -2) + first;
       packed[i] = static_cast<const uint8_t*>(args.weight.packed.data) + element / 2;
-      scales[i] = adjoin ? adjoining_ + (element / kStep - start / kStep) : nullptr;
-      if (adjoin && !kSeamed) continue;
-      float* own = own_ + i * (steps + 1);
       const int64_t end = lesser(element + depth, row + args.k);
-      if (!adjoin) decode_steps(view, element, end, own);
-      for (int64_t step = 0; adjoin && step <= steps; step += V::kLanes)
-        V::store(own + step, V::load(scales[i] + step));
+      const int64_t in_adjoining = element / kStep - start / kStep;
+      float* own = own_ + i * (steps + 1);
       scales[i] = own;
+      if (!adjoin) {
+        decode_steps(view, element, end, own);
+      } else if (kSeamed) {  // a copy, since its last scale is replaced
+        for (int64_t step = 0; step <= steps; step += V::kLanes)
+          V::store(own + step, V::load(adjoining_ + in_adjoining + step));
+      } else {
+        scales[i] = adjoining_ + in_adjoining;
+      }
       if constexpr (kSeamed) {
         seams[i] = (kStep - element % kStep) / 2;
         // Weights past the row meet zeros, but the next row's scale might be NaN.
