@@ -16,7 +16,7 @@
 namespace bnb {
 
 // Raise it with every change to this file.
-constexpr int kBackendVersion = 3;
+constexpr int kBackendVersion = 4;
 
 enum class DType : int32_t { f32, f16, bf16 };
 
@@ -74,7 +74,7 @@ struct Quantize {
   int block_shift;
   Buffer offset;     // optional float, subtracted from the input first
   bool exact_zeros;  // see block_reciprocal
-  Buffer codes;
+  Buffer codes;      // aligned to 16 bytes
   Buffer absmax;
   bool search = false;  // for 4-bit codes: store the scale of least error, in place of the absmax
 };
@@ -98,6 +98,7 @@ struct Dequantize4 {
   Buffer output;
   int64_t output_pitch;
   DType dtype;
+  bool pads = false;  // zeros follow each row, up to a multiple of the route's granule
 };
 
 struct Dequantize8 {
@@ -161,7 +162,17 @@ struct Route {
   bool fused;
   DType panel_dtype;
   int64_t panel_bytes;
-  int64_t granule = 1;  // the GEMM's sizes are padded to multiples of this
+  int64_t granule = 1;  // the GEMM's sizes are padded to multiples of this; 1 unless the panels have the input's dtype
+};
+
+// Gives a matrix of bytes other sizes, by cutting it or padding it with zeros. The output is aligned to 16 bytes.
+struct CopyRows {
+  Buffer input;
+  int64_t rows;
+  int64_t pitch;
+  Buffer output;
+  int64_t output_rows;
+  int64_t output_pitch;
 };
 
 // A matrix to int8 codes and one absmax a row. Outliers count for no absmax, and their whole columns get code 0.
@@ -281,6 +292,7 @@ struct Backend {
   void (*dequantize_sums)(Context&, const DequantizeSums&);
   void (*product_int8)(Context&, const ProductInt8&);
   void (*optimizer_step)(Context&, const OptimizerStep&);
+  void (*copy_rows)(Context&, const CopyRows&);  // may be null if no route has a granule
   Paging paging;
 };
 

@@ -42,17 +42,19 @@ def products_4bit(most_rows):
         (135, 192, True, FLOATS[0]),
         (301, 203, False, FLOATS[2]),
         (2801, 3001, True, FLOATS[1]),
+        (8203, 1031, False, FLOATS[0]),
     ]:
         packed, state = F.quantize_nf4(randn(n, k), compress_statistics=nested)
+        most_ragged = (30 if n > 1000 else 7) if args.without_cublas else 64
         for m in (1, 2, 7, 15, 30, 45, 60, 90, 120, 140, 180, 250):
-            if m <= (128 if dtype == torch.float32 else 64 if k % 32 else most_rows):
+            if m <= (128 if dtype == torch.float32 else most_ragged if k % 32 else most_rows):
                 bnb_ops.matmul_4bit(randn(m, k, dtype=dtype), packed, state, bias=randn(n, dtype=dtype))
     for blocksize, k, m in itertools.product((32, 256), (67, 8255), (1, 4)):
         bnb_ops.matmul_4bit(randn(m, k), *F.quantize_nf4(randn(33, k), blocksize=blocksize, compress_statistics=True))
 
 
 def grouped_products():
-    for (n, k), dtype in zip(((136, 608), (24, 2304), (35, 75)), FLOATS, strict=True):
+    for (n, k), dtype in zip(((137, 608), (24, 2304), (35, 75), (1541, 131)), (*FLOATS, FLOATS[0]), strict=True):
         weight = F.quantize_nf4(randn(3, n, k), compress_statistics=True)
         int8 = torch.ops.bnb.quantize_int8(randn(3, n, k))[:2]
         for tokens in (1, 7, 30, 90, 200, 1100):
@@ -73,9 +75,10 @@ def products_int8(most_rows):
 
 
 def around_torchs_gemms():
-    x = randn(70, 1104).requires_grad_()
-    bnb_ops.matmul_4bit(x, *F.quantize_nf4(randn(264, 1104))).sum().backward()
-    bnb_ops.matmul(x, randn(264, 1104), threshold=3.0).sum().backward()
+    for m, n, k in ((70, 264, 1104), (301, 267, 1107)):
+        x = randn(m * k + 1)[1:].view(m, k).requires_grad_()
+        bnb_ops.matmul_4bit(x, *F.quantize_nf4(randn(n, k)), bias=randn(n)).sum().backward()
+        bnb_ops.matmul(x, randn(n, k), threshold=3.0).sum().backward()
 
 
 def optimizers():

@@ -89,6 +89,16 @@ def test_many_experts_and_many_tokens(capped, shape):
             check_fused(partial(torch.ops.bnb.grouped_linear_int8, x, routes, *int8), x, routes, matrices, False)
 
 
+@pytest.mark.parametrize("shape", [(3, 1601, 259), (2, 4200, 515), (5, 403, 300), (4, 131, 528), (3, 257, 512)])
+def test_ragged_experts(cuda, shape):
+    weight, (*int8, matrices) = stack(shape, cuda), int8_stack(shape, cuda)
+    for tokens in (2, 12, 40, 150, 700):
+        routes = torch.randint(-1, shape[0], (tokens, 2), device=cuda)
+        x = torch.randn(tokens, 1, shape[2], device=cuda, dtype=torch.bfloat16)
+        check(x, routes, *weight)
+        check_fused(partial(torch.ops.bnb.grouped_linear_int8, x, routes, *int8), x, routes, matrices, False)
+
+
 @pytest.mark.parametrize("tokens", [5, 300])
 def test_only_the_routed_experts_are_read_and_none_is_decoded_whole(device, tokens):
     packed, state = stack((8, 1024, 512), device, compress_statistics=False)

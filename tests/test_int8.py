@@ -1,5 +1,7 @@
 """LLM.int8's operators and functions."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -126,6 +128,29 @@ def test_any_rank_and_gradients(device, batch):
     torch.testing.assert_close(
         torch.autograd.grad(result, (x, master, bias), grad), torch.autograd.grad(dense, (x, decoded, bias), grad)
     )
+
+
+@pytest.mark.parametrize("batch", [(), (0,), (2, 50)])
+@pytest.mark.parametrize(("n", "k"), [(41, 64), (40, 67), (43, 70)])
+def test_gradients_through_ragged_weights(device, batch, n, k):
+    weight, absmax = weights(n, k, device)
+    decoded = weight * absmax[:, None].double() / 127
+    x = torch.randn(*batch, k, device=device, dtype=torch.bfloat16, requires_grad=True)
+    grad = torch.randn(*batch, n, device=device, dtype=torch.bfloat16)
+    close = partial(torch.testing.assert_close, rtol=2**-7, atol=2**-7, check_dtype=False)
+    close(torch.autograd.grad(ops.linear_int8(x, weight, absmax), x, grad)[0], grad.double() @ decoded)
+    (first,) = torch.autograd.grad(ops.linear_int8(x, weight, absmax), x, grad.requires_grad_(), create_graph=True)
+    close(torch.autograd.grad(first, grad, x)[0], x.double() @ decoded.t())
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (5,), (2, 3, 40), (3000, 700)])
+@pytest.mark.parametrize("threshold", [0.0, 3.0])
+def test_quantizing_columns(device, shape, threshold):
+    x = torch.randn(shape, device=device, dtype=torch.float16)
+    _, codes, _, absmax, _ = F.int8_double_quant(x, threshold=threshold)
+    usual = x.float().where(x.abs() < (threshold or torch.inf), 0)
+    assert torch.equal(absmax, torch.cat([usual.view(-1, shape[-1]), x.new_zeros(1, shape[-1])]).abs().amax(0))
+    assert ((codes * absmax / 127 - usual).abs() <= absmax / 127 * 0.5001).all()
 
 
 def test_autocast(device):

@@ -154,6 +154,29 @@ def test_long_rows_that_start_inside_a_block(capped, k, blocksize, dtype):
         check(torch.randn(m, k, device=capped, dtype=dtype), packed, state)
 
 
+@pytest.mark.parametrize(
+    ("n", "k"), [(8192, 1025), (8203, 1031), (4099, 2050), (2051, 4100), (4097, 1544), (8193, 272)]
+)
+@pytest.mark.parametrize(("blocksize", "nested", "dtype"), [(32, False, torch.float16), (256, True, torch.bfloat16)])
+def test_tall_ragged_weights(cuda, n, k, blocksize, nested, dtype):
+    packed, state = quantized(n, k, cuda, blocksize, nested=nested)
+    bias = torch.randn(n, device=cuda, dtype=dtype)
+    for m in (1, 9, 24, 50, 100, 200):
+        check(torch.randn(m, k, device=cuda, dtype=dtype), packed, state, bias)
+
+
+@pytest.mark.parametrize("k", [2049, 2064])
+@pytest.mark.parametrize("m", [3, 40, 300])
+def test_ragged_rows_take_no_nan_from_their_neighbours(cuda, m, k):
+    weight = torch.randn(8200, k, device=cuda)
+    weight[5::9, 70] = weight[9::11, -1] = torch.nan
+    packed, state = F.quantize_nf4(weight)
+    x = torch.randn(m, k, device=cuda, dtype=torch.bfloat16)
+    x[1, 0] = x[1, -1] = torch.nan
+    expected = F.dequantize_4bit(packed, state).isnan().any(1) | x.isnan().any(1, keepdim=True)
+    assert torch.equal(product(x, packed, state).isnan(), expected)
+
+
 def test_negative_scales(capped):
     packed, state = quantized(64, 256, capped, nested=False)
     state.absmax[::3] *= -1

@@ -149,6 +149,7 @@ constexpr Backend kBackend{
     .dequantize_sums = dequantize_sums,
     .product_int8 = product_int8,
     .optimizer_step = run<&Kernels::optimizer_step>,
+    .copy_rows = nullptr,
     .paging = {},
 };
 

@@ -45,6 +45,7 @@ include_directories(SYSTEM ${CUDAToolkit_INCLUDE_DIRS})
 add_library(kernels_cuda MODULE
   backend.cpp
   device.cu
+  copy_rows.cu
   quantize.cu
   dequantize.cu
   hopper_costs.cpp

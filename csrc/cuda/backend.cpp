@@ -22,6 +22,7 @@ const bnb::Backend* bnb_backend() {
       .dequantize_sums = dequantize_sums,
       .product_int8 = product_int8,
       .optimizer_step = optimizer_step,
+      .copy_rows = copy_rows,
       .paging = {allocate_paged, free_paged, prefetch_paged},
   };
   return &backend;

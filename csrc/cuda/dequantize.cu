@@ -23,6 +23,7 @@ struct Window {
   int64_t pitch;
   int64_t output_pitch;
   Picks picks;
+  bool pads;
 };
 
 struct Codes4 {
@@ -39,60 +40,86 @@ struct Codes8 {
   static __device__ int code(uint8_t byte, int64_t /*element*/) { return byte; }
 };
 
-// A chunk of the output whose codes start anywhere, in one block or two. It may reach past either end of its row.
+// A warp's part of one row, whose codes and output start anywhere. Its chunks are aligned in the output, so the first
+// and last may be cut, and each lies in one block or two.
 template <class T, class Codes>
-class AnyChunk {
+class Stretch {
   static constexpr int kWidth = 16 / sizeof(T);
   static constexpr int kPerByte = 8 / Codes::kBits;
+  static constexpr int kLength = 32 * kChunks<T> * kWidth;
 
  public:
-  // Where rows of the output are not aligned, each may touch one more chunk.
   static __host__ __device__ int64_t per_row(const Window& window) {
-    return ceil_div(window.columns + (window.rows > 1 && window.output_pitch % kWidth != 0 ? kWidth - 1 : 0), kWidth);
+    return ceil_div(window.columns + (window.rows > 1 && window.output_pitch % kWidth != 0 ? kWidth - 1 : 0), kLength);
   }
 
-  __device__ __forceinline__ void load(const Window& window, int64_t row, int64_t chunk) {
-    const int64_t column = chunk * kWidth - (row * window.output_pitch & (kWidth - 1));
+  // No load is under a branch, so that they all overlap.
+  __device__ __forceinline__ Stretch(const Window& window, int64_t row, int64_t index) {
+    const int64_t column = index * kLength - (row * window.output_pitch & (kWidth - 1));
     const int64_t start = greater(column, 0);
-    count_ = row < window.rows ? int(lesser(column + kWidth, window.columns) - start) : 0;
-    if (count_ <= 0) return;
+    margin_ = int(start - column);
+    count_ = row < window.rows ? int(greater(lesser(column + kLength, window.columns) - start, 0)) : 0;
+    if (count_ == 0) return;
     target_ = row * window.output_pitch + start;
     const uint64_t element = window.first + picked_row(window.picks, row) * window.pitch + start;
-    const int skipped = element % kPerByte;
-    bits_ = 0;
+    const int shift = window.scales.block_shift;
+    const int64_t block = element >> shift;
+    const uint8_t* codes = window.codes + (block << shift) / kPerByte;
+    // From here on, positions count from the start of that block.
+    const auto origin = uint32_t(element - (block << shift));
+    const uint32_t last = origin + count_ - 1;
 #pragma unroll
-    for (int i = 0; i < kWidth / kPerByte + kPerByte - 1; ++i) {
-      if (i * kPerByte < skipped + count_) bits_ |= uint64_t{window.codes[element / kPerByte + i]} << (56 - 8 * i);
+    for (int i = 0; i < kChunks<T>; ++i) {
+      const uint32_t at = min(origin + first_of(i), last);
+      bits_[i] = 0;
+#pragma unroll
+      for (int byte = 0; byte < kWidth / kPerByte + kPerByte - 1; ++byte)
+        bits_[i] |= uint64_t{codes[min(at / kPerByte + byte, last / kPerByte)]} << (56 - 8 * byte);
+      bits_[i] <<= at % kPerByte * Codes::kBits;
+      in_first_block_[i] = (((at >> shift) + 1) << shift) - at;
+      scales_[i][0] = block_scale(window.scales, block + (at >> shift));
+      scales_[i][1] = block_scale(window.scales, block + (min(at + kWidth - 1, last) >> shift));
     }
-    bits_ <<= skipped * Codes::kBits;
-    const uint64_t block = element >> window.scales.block_shift;
-    in_first_block_ = int(((block + 1) << window.scales.block_shift) - element);
-    scales_[0] = block_scale(window.scales, block);
-    scales_[1] = block_scale(window.scales, block + (in_first_block_ < count_ ? 1 : 0));
   }
 
-  __device__ __forceinline__ void store(const float* values, T* output) const {
-    if (count_ <= 0) return;
-    Vector<float, kWidth> decoded;
+  __device__ __forceinline__ void store(const float* values, bool pads, T* output) const {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const uint32_t code = uint32_t(bits_ >> (64 - Codes::kBits * (i + 1))) & ((1 << Codes::kBits) - 1);
-      decoded[i] = values[code] * (i < in_first_block_ ? scales_[0] : scales_[1]);
-    }
-    if (count_ == kWidth) return store_floats(output + target_, decoded);
+    for (int i = 0; i < kChunks<T>; ++i) {
+      const int count = min(end_of(i), count_) - first_of(i);
+      if (count <= 0) return;
+      Vector<float, kWidth> decoded;
 #pragma unroll
-    for (int i = 0; i < kWidth - 1; ++i) {
-      if (i < count_) output[target_ + i] = T(decoded[i]);
+      for (int j = 0; j < kWidth; ++j) {
+        const uint32_t code = uint32_t(bits_[i] >> (64 - Codes::kBits * (j + 1))) & ((1 << Codes::kBits) - 1);
+        decoded[j] = values[code] * (j < in_first_block_[i] ? scales_[i][0] : scales_[i][1]);
+      }
+      T* to = output + target_ + first_of(i);
+      if (count == kWidth) {
+        store_floats(to, decoded);
+        continue;
+      }
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) {
+        if (j < count || pads) to[j] = T(j < count ? decoded[j] : 0.0F);
+      }
     }
   }
 
  private:
-  uint64_t bits_;  // the codes, from the top down
+  __device__ __forceinline__ int end_of(int chunk) const {
+    return (32 * chunk + int(threadIdx.x % 32) + 1) * kWidth - margin_;
+  }
+  __device__ __forceinline__ int first_of(int chunk) const { return max(end_of(chunk) - kWidth, 0); }
+
   int64_t target_;
+  int margin_;  // what is cut from the first chunk
   int count_;
-  int in_first_block_;
-  float scales_[2];
+  uint64_t bits_[kChunks<T>];  // the codes, from the top down
+  int in_first_block_[kChunks<T>];
+  float scales_[kChunks<T>][2];
 };
+
+__device__ __forceinline__ int64_t warp_in_grid() { return int64_t{blockIdx.x} * (kThreads / 32) + threadIdx.x / 32; }
 
 template <class Codes>
 __device__ __forceinline__ const float* share_values(const Codes& codes) {
@@ -104,18 +131,12 @@ __device__ __forceinline__ const float* share_values(const Codes& codes) {
 template <class T, class Codes>
 __global__ void __launch_bounds__(kThreads)
     dequantize_any_kernel(Window window, const __grid_constant__ Codes codes, T* output) {
+  await_previous_kernel();
   const float* values = share_values(codes);
-  const int64_t per_row = AnyChunk<T, Codes>::per_row(window);
-  AnyChunk<T, Codes> chunks[kChunks<T>];
-#pragma unroll
-  for (int i = 0; i < kChunks<T>; ++i) {
-    const int64_t index = (int64_t{blockIdx.x} * kChunks<T> + i) * kThreads + threadIdx.x;
-    const int64_t row = index / per_row;
-    chunks[i].load(window, row, index - row * per_row);
-  }
+  const int64_t per_row = Stretch<T, Codes>::per_row(window);
+  const Stretch<T, Codes> stretch(window, warp_in_grid() / per_row, warp_in_grid() % per_row);
   __syncthreads();
-#pragma unroll
-  for (const auto& chunk : chunks) chunk.store(values, output);
+  stretch.store(values, window.pads, output);
 }
 
 // No chunk crosses a block, and the codes of each load as one word. If `kFlat` there is one row, of any length.
@@ -125,19 +146,15 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kWidth = 16 / sizeof(T);
   constexpr int kPerByte = 8 / Codes::kBits;
   using Bytes = Vector<uint8_t, kWidth / kPerByte>;
+  await_previous_kernel();
   const float* values = share_values(codes);
   const int64_t first = int64_t{blockIdx.x} * kChunks<T> * kThreads + threadIdx.x;
   const int64_t per_row = ceil_div(window.columns, kWidth);
 
-  if ((blockIdx.x + int64_t{1}) * kChunks<T> * kThreads * kWidth > window.rows * window.columns) {
+  if (kFlat && (blockIdx.x + int64_t{1}) * kChunks<T> * kThreads * kWidth > window.columns) {
+    const Stretch<T, Codes> stretch(window, 0, warp_in_grid());
     __syncthreads();
-#pragma unroll 1
-    for (int64_t index = first; index < window.rows * per_row; index += kThreads) {
-      AnyChunk<T, Codes> chunk;
-      chunk.load(window, kFlat ? 0 : index / per_row, kFlat ? index : index % per_row);
-      chunk.store(values, output);
-    }
-    return;
+    return stretch.store(values, window.pads, output);
   }
 
   Bytes bytes[kChunks<T>];
@@ -145,8 +162,11 @@ __global__ void __launch_bounds__(kThreads)
   T* targets[kChunks<T>];
 #pragma unroll
   for (int chunk = 0; chunk < kChunks<T>; ++chunk) {
-    const int64_t row = kFlat ? 0 : (first + chunk * kThreads) / per_row;
-    const int64_t column = (first + chunk * kThreads - row * per_row) * kWidth;
+    // Past the end, the last chunk is written again.
+    const int64_t index =
+        kFlat ? first + chunk * kThreads : lesser(first + chunk * kThreads, window.rows * per_row - 1);
+    const int64_t row = kFlat ? 0 : index / per_row;
+    const int64_t column = (index - row * per_row) * kWidth;
     const uint64_t element = window.first + (kFlat ? 0 : picked_row(window.picks, row) * window.pitch) + column;
     bytes[chunk] = *reinterpret_cast<const Bytes*>(window.codes + element / kPerByte);
     scales[chunk] = block_scale(window.scales, element >> window.scales.block_shift);
@@ -164,13 +184,14 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class Codes>
 void dequantize(Context& context, const Window& window, const Codes& codes, Buffer output, DType dtype) {
-  use_gpu(context.device);
+  const Gpu gpu = use_gpu(context.device);
   const bool flat = window.rows == 1 && window.picks.rows.data == nullptr;
   const bool aligned = reinterpret_cast<uintptr_t>(window.codes) % Codes::kBits == 0 && window.first % 8 == 0 &&
                        (flat || (window.pitch | window.columns | window.output_pitch) % 8 == 0);
   with_dtype(dtype, [&]<class T>(T) {
-    const Grid grid{unsigned(ceil_div(window.rows * AnyChunk<T, Codes>::per_row(window), kThreads * kChunks<T>)),
-                    kThreads};
+    const int64_t blocks = aligned ? ceil_div(window.rows * window.columns * sizeof(T), 16 * kChunks<T> * kThreads)
+                                   : ceil_div(window.rows * Stretch<T, Codes>::per_row(window), kThreads / 32);
+    const Grid grid{.blocks = unsigned(blocks), .threads = kThreads, .early = gpu.level == kSm90};
     auto* to = static_cast<T*>(output.data);
     if (!aligned) return launch<dequantize_any_kernel<T, Codes>>(context, grid, window, codes, to);
     if (flat) return launch<dequantize_aligned_kernel<T, Codes, true>>(context, grid, window, codes, to);
@@ -189,7 +210,8 @@ void dequantize_4bit(Context& context, const Dequantize4& args) {
                       .columns = args.columns,
                       .pitch = args.pitch,
                       .output_pitch = args.output_pitch,
-                      .picks = args.picks};
+                      .picks = args.picks,
+                      .pads = args.pads};
   dequantize(context, window, Codes4{*args.weight.codebook}, args.output, args.dtype);
 }
 

@@ -16,7 +16,7 @@ bool is_addressable(const Grouped& args, const Buffer& codes) {
 
 // Whether the kernels that decode into registers can serve it.
 bool is_regular(const Gpu& gpu, const Grouped& args, const Buffer& codes) {
-  return !args.transposed && is_addressable(args, codes) && has_tensor_cores(gpu, args.dtype) && args.k % 32 == 0;
+  return !args.transposed && is_addressable(args, codes) && has_tensor_cores(gpu, args.dtype);
 }
 
 double rows_of_expert(const Grouped& args) { return static_cast<double>(args.m) / experts_reached(args); }
@@ -31,10 +31,12 @@ double experts_reached(const Grouped& args) {
 void grouped_4bit(Context& context, const Grouped& args, const Weight4& weight) {
   const Gpu gpu = use_gpu(context.device);
   const double rows = rows_of_expert(args);
-  if (is_regular(gpu, args, weight.packed)) {
-    if (rows <= (gpu.hopper ? 9 : 16)) return grouped_4bit_mma(context, gpu, args, weight);
+  if (is_regular(gpu, args, weight.packed) && has_strands(args.n, args.k)) {
+    // Short strands leave most of a wgmma tile empty.
+    const bool suits_wgmma = gpu.hopper && Strands::of(args.k).count() <= greater(1, args.n / 48);
+    if (rows <= (suits_wgmma ? 9 : 16)) return grouped_4bit_mma(context, gpu, args, weight);
 #ifdef BNB_HOPPER
-    if (gpu.hopper && args.n % 2 == 0) return grouped_wgmma(context, gpu, args, weight, best_grouped_rows(rows));
+    if (suits_wgmma) return grouped_wgmma(context, gpu, args, weight, best_grouped_rows(rows));
 #endif
   } else if (!args.transposed && is_addressable(args, weight.packed) && args.m < 1 << 16) {
     // Tiles take several launches, which only shared rows and much work repay.
@@ -46,7 +48,7 @@ void grouped_4bit(Context& context, const Grouped& args, const Weight4& weight) 
 void grouped_int8(Context& context, const Grouped& args, const WeightInt8& weight) {
   const Gpu gpu = use_gpu(context.device);
 #ifdef BNB_HOPPER
-  if (gpu.hopper && is_regular(gpu, args, weight.codes) && args.n % 2 == 0)
+  if (gpu.hopper && is_regular(gpu, args, weight.codes) && args.k % 16 == 0)
     return grouped_wgmma(context, gpu, args, weight, best_grouped_rows(rows_of_expert(args)));
 #endif
   multiply_tiles(context, gpu, args, weight);

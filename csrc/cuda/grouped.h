@@ -17,15 +17,17 @@ struct Routes {
 
 // It also zeroes the output of routes that have no expert.
 Routes sort_routes(Context& context, const Gpu& gpu, const Grouped& args, int tile_rows);
-// The input row of each slot. Rows are whole units of 16 bytes.
-Buffer gather_rows(Context& context, const Gpu& gpu, const Grouped& args, const Routes& routes);
+// The input row of each slot, for each of `copies` inputs that stand one after another. Rows are whole units of 16
+// bytes.
+Buffer gather_rows(Context& context, const Gpu& gpu, const Routes& routes, const void* input, int64_t rows,
+                   int64_t row_bytes, int copies);
 
 // How many experts have a route, if routes are drawn evenly.
 double experts_reached(const Grouped& args);
 
-// Both are forward only, and need a 16-bit dtype and k a multiple of 32. This one is for few rows an expert.
+// Both are forward only, and need a 16-bit dtype. This one is for few rows an expert.
 void grouped_4bit_mma(Context& context, const Gpu& gpu, const Grouped& args, const Weight4& weight);
-// On Hopper. n is even.
+// On Hopper. For int8, k is a multiple of 16.
 constexpr int kGroupedWgmmaRows[] = {32, 64, 128, 256};
 template <class Weight>
 void grouped_wgmma(Context& context, const Gpu& gpu, const Grouped& args, const Weight& weight, int tile_rows);

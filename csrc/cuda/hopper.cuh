@@ -8,9 +8,10 @@
 
 namespace bnb::cuda {
 
-// A row-major matrix, copied in boxes whose rows are `box_bytes` long and swizzled. Outside it, zeros are
-// read.
-CUtensorMap describe_matrix(const void* data, int64_t rows, int64_t row_bytes, int box_rows, int box_bytes);
+// A row-major matrix, copied in boxes whose rows are `box_bytes` long and swizzled. Outside it, zeros are read. Without
+// a `pitch` its rows leave no gaps.
+CUtensorMap describe_matrix(const void* data, int64_t rows, int64_t row_bytes, int box_rows, int box_bytes,
+                            int64_t pitch = 0);
 
 // Where the copy engine puts byte `offset` of a box.
 template <int kBoxBytes>

@@ -1,6 +1,7 @@
 #include "cuda/hopper_costs.h"
 
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 
 namespace bnb::cuda {
@@ -18,7 +19,12 @@ double step_time(const WgmmaShape& shape) {
 double wgmma_time(const Product4& args, const WgmmaShape& shape, int64_t tiles, int64_t steps, int64_t block_steps) {
   const int64_t rows = even_share(args.m, shape.rows);
   const double from_l2 = times(tiles * steps * kStep * (2 * rows + shape.features / 2), 1 / 7.6e6);
-  const double time = 1.7 + std::max({times(block_steps, step_time(shape)), 1.5 * memory_time(args), from_l2});
+  double time = 1.7 + std::max({times(block_steps, step_time(shape)), 1.5 * memory_time(args), from_l2});
+  if (args.k % 32 != 0) {
+    // Strands read the input across cache lines, and their results are interleaved afterwards.
+    const double slowing = times(lesser(args.m, 128), args.k % 8 == 0 ? 0.3 : 0.8) / 128;
+    time += (time - 1.7) * slowing + 1 + times(args.m * args.n, 4 / 3.0e6);
+  }
   if (block_steps % steps == 0) return time;
   const int64_t pieces = ceil_div(tiles * steps, block_steps) + (steps % block_steps != 0 ? tiles : 0);
   return time + 1 + times(pieces * rows * shape.features, 2.5e-6) + times(ceil_div(steps, block_steps), 0.15);
@@ -36,14 +42,15 @@ double int8_cost(const Gpu& gpu, const ProductInt8& args, const WgmmaShape& shap
 }  // namespace
 
 WgmmaChoice best_wgmma(const Gpu& gpu, const Product4& args) {
-  const int64_t steps = ceil_div(args.k, kStep);
+  const Strands strands = Strands::of(args.k);
+  const int64_t steps = strands.steps(args.k);
   // Blocks that are at different steps share no loads, so the activations must then stay in L2.
-  const bool may_stagger = args.m * args.k * 2 <= 24 << 20;
+  const bool may_stagger = strands.input_copies() * args.m * args.k * 2 <= 24 << 20;
   WgmmaChoice best{{}, 1e30};
   for (int i = 0; i < static_cast<int>(std::size(kWgmmaShapes)); ++i) {
     const WgmmaShape& shape = kWgmmaShapes[i];
     if (shape.rows >= 2 * greater(args.m, 9) || (shape.rows < 128 && int64_t{shape.rows} * 2 < args.m)) continue;
-    const int64_t tiles = ceil_div(args.m, shape.rows) * ceil_div(args.n, shape.features);
+    const int64_t tiles = ceil_div(args.m, shape.rows) * strands.tiles(args.n, shape.features);
     const auto consider = [&](int64_t block_steps) {
       const double time = wgmma_time(args, shape, tiles, steps, block_steps);
       if (time < best.time) best = {{i, static_cast<int>(block_steps)}, time};
@@ -74,13 +81,26 @@ int best_grouped_rows(double rows_of_expert) {
 }
 
 double mma_time(const Gpu& gpu, const Product4& args, const MmaPlan& plan) {
-  const int64_t steps = ceil_div(args.k, kStep);
-  const int64_t band_tiles = ceil_div(ceil_div(args.n, 16), plan.bands);
-  const int64_t waves = ceil_div(plan.bands * ceil_div(args.m, plan.tile_rows), gpu.multiprocessors);
+  const Strands strands = Strands::of(args.k);
+  const int64_t steps = strands.steps(args.k);
+  const int64_t band_tiles = ceil_div(ceil_div(strands.most_rows(args.n), 16), plan.bands);
+  const int64_t waves =
+      ceil_div(int64_t{plan.bands} * strands.count() * ceil_div(args.m, plan.tile_rows), gpu.multiprocessors);
   const double decoding = times(waves * steps * band_tiles, 0.082);
   const double activations = times(steps * lesser(args.m, plan.tile_rows), 0.009);
   const double sums = plan.tile_rows > 8 ? times(band_tiles, 0.42) - 0.3 : 0;
-  return std::max(memory_time(args), decoding) + times(waves, 2.4 + activations + sums);
+  // Strands compete for the output's lines.
+  const double scattering = strands.shift > 2 ? std::sqrt(times(args.m * args.n, 1.5e-4)) : 0;
+  return std::max(memory_time(args), decoding) + scattering + times(waves, 2.4 + activations + sums);
+}
+
+bool strands_beat_panels(const Gpu& gpu, const Product4& args) {
+  const int copies = Strands::of(args.k).input_copies();
+  const auto copying = [&](int64_t count) { return copies > 1 ? 1.2 + times(count * args.m * args.k, 2 / 2.0e6) : 0; };
+  const double fused = std::min(best_wgmma(gpu, args).time, mma_time(gpu, args, plan_mma(gpu, args)));
+  const double decoding = copies > 1 ? 1.3e-6 : 0.9e-6;
+  const double panels = 4.5 + times(args.n * args.k, decoding + std::max(0.5e-6, times(args.m, 2 / 720e6)));
+  return fused + copying(copies) < panels + copying(2);
 }
 
 }  // namespace bnb::cuda

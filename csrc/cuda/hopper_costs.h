@@ -21,4 +21,7 @@ WgmmaShape best_int8_shape(const Gpu& gpu, const ProductInt8& args);
 
 double mma_time(const Gpu& gpu, const Product4& args, const MmaPlan& plan);
 
+// For a weight of several strands.
+bool strands_beat_panels(const Gpu& gpu, const Product4& args);
+
 }  // namespace bnb::cuda

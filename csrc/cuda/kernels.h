@@ -19,6 +19,7 @@ bool matmul_int8(Context& context, const MatmulInt8& args);
 void dequantize_sums(Context& context, const DequantizeSums& args);
 void product_int8(Context& context, const ProductInt8& args);
 void optimizer_step(Context& context, const OptimizerStep& args);
+void copy_rows(Context& context, const CopyRows& args);
 
 void* allocate_paged(int device, int64_t bytes);
 void free_paged(void* data);

@@ -52,25 +52,36 @@ struct PendingItem {
   PendingStepScales<F> scales;
 
   __device__ __forceinline__ void load(const Operands<T>& operands, int first_feature, int step) {
-    const uint32_t feature = first_feature + threadIdx.x % 32 / 4;
-    const uint32_t rows[2] = {min(feature, operands.n - 1), min(feature + 8, operands.n - 1)};
+    const int shift = strands_of<F>(operands).shift;
+    const uint32_t feature = first_feature + (threadIdx.x % 32 / 4 << shift);
+    const uint32_t rows[2] = {min(feature, operands.n - 1), min(feature + (8 << shift), operands.n - 1)};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t group = rows[i / 2] * operands.groups + min(group_of_lane(step, i % 2), operands.groups - 1);
-      words[i % 2][i / 2] = load_once(reinterpret_cast<const uint4*>(operands.packed) + group);
+      const uint32_t group = flat_group<F>(operands, rows[i / 2], group_of_lane(step, i % 2));
+      const bool cut = F::kStranded && group == operands.cut_group;
+      words[i % 2][i / 2] =
+          load_once(cut ? operands.cut_group_copy : reinterpret_cast<const uint4*>(operands.packed) + group);
     }
     scales.load(operands, rows, step);
   }
 };
 
 // The activations that meet one half of a step. `row` counts from the start of the input.
-template <class T>
-__device__ __forceinline__ void load_half_step(const Operands<T>& operands, uint32_t row, int step, int half,
-                                               uint4 (&x)[4]) {
-  const uint32_t group = min(group_of_lane(step, half), operands.groups - 1);
-  const uint4* from = reinterpret_cast<const uint4*>(operands.input) + 4 * uint64_t{row * operands.groups + group};
+template <class F>
+__device__ __forceinline__ void load_half_step(const Operands<typename F::Element>& operands, const InputOrigin& origin,
+                                               uint32_t row, int step, int half, uint4 (&x)[4]) {
+  const auto* input = reinterpret_cast<const uint4*>(operands.input);
+  if constexpr (F::kStranded) {
+    const uint32_t units = operands.input_pitch / 8;
+    const int first = 4 * group_of_lane(step, half) + origin.column / 8;
+    const uint4* from = input + uint64_t{origin.row + row} * units + first;
 #pragma unroll
-  for (int word = 0; word < 4; ++word) x[word] = from[word];
+    for (int word = 0; word < 4; ++word) x[word] = uint32_t(first + word) < units ? from[word] : uint4{};
+  } else {
+    const uint4* from = input + 4 * uint64_t{flat_group<F>(operands, row, group_of_lane(step, half))};
+#pragma unroll
+    for (int word = 0; word < 4; ++word) x[word] = from[word];
+  }
 }
 
 // `after_half(half)` may load the activations of a later step.
@@ -82,7 +93,7 @@ __device__ __forceinline__ void multiply_item(const Operands<T>& operands, const
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     uint32_t scale = scales.of_group(group_of_lane(0, half));
-    if (group_of_lane(step, half) >= operands.groups) scale = 0;
+    if (!F::kStranded && group_of_lane(step, half) >= operands.groups) scale = 0;
 #pragma unroll
     for (int byte = 0; byte < 16; byte += 2) {
       uint32_t a[4];

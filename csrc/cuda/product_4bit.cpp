@@ -22,14 +22,13 @@ Family general_family(const Context& context, const Gpu& gpu, const Product4& ar
 Family choose(const Context& context, const Gpu& gpu, const Product4& args) {
   if (args.transposed || !is_addressable(args.weight.packed.data, args.n, args.k))
     return general_family(context, gpu, args);
-  if (!has_tensor_cores(gpu, args.dtype) || args.k % 32 != 0) {
-    const int64_t most_rows = (has_tensor_cores(gpu, args.dtype) ? 8 : 10) / (args.k % 8 == 0 ? 1 : 2);
-    return args.m <= most_rows ? Family::kFp32 : general_family(context, gpu, args);
-  }
+  if (!has_tensor_cores(gpu, args.dtype) || !has_strands(args.n, args.k))
+    return args.m <= (args.k % 8 == 0 ? 10 : 5) ? Family::kFp32 : general_family(context, gpu, args);
   if (gpu.hopper) {
     // With this many rows, decoding once is a small price for cuBLAS's tiles, which need aligned outputs.
     const int64_t most_rows = args.n % 8 != 0 ? 1 << 16 : args.n * args.k <= 8 << 20 ? 8192 : 2048;
-    return args.m <= most_rows ? Family::kMmaOrWgmma : Family::kPanels;
+    const bool fused = args.k % 32 == 0 ? args.m <= most_rows : args.m <= 2048 && strands_beat_panels(gpu, args);
+    return fused ? Family::kMmaOrWgmma : Family::kPanels;
   }
   return args.m <= 128 ? Family::kMma : Family::kPanels;
 }
@@ -55,7 +54,7 @@ void product_4bit(Context& context, const Product4& args) {
 #ifdef BNB_HOPPER
   if (family == Family::kMmaOrWgmma && args.m > 4) {
     const WgmmaChoice best = best_wgmma(gpu, args);
-    if (args.m > 16 || best.time < mma_time(gpu, args, plan_mma(gpu, args)))
+    if ((args.m > 16 && args.k % 32 == 0) || best.time < mma_time(gpu, args, plan_mma(gpu, args)))
       return product_4bit_wgmma(context, gpu, args, best.plan);
   }
 #endif

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "cuda/device.h"
+#include "cuda/strands.h"
 
 namespace bnb::cuda {
-
-// Tensor-core kernels walk the reduction in steps of this many weights: a cache line of each row.
-constexpr int kStep = 256;
 
 inline bool has_tensor_cores(const Gpu& gpu, DType dtype) {
   return dtype == DType::f16 || (dtype == DType::bf16 && gpu.level > kSm75);
@@ -17,6 +15,9 @@ inline bool is_addressable(const void* data, int64_t rows, int64_t columns) {
   return rows * columns < int64_t{1} << 36 && greater(rows, columns) < 1 << 28 &&
          reinterpret_cast<uintptr_t>(data) % 16 == 0;
 }
+
+// Whether each strand has a row, and a row of each together are still addressable.
+inline bool has_strands(int64_t n, int64_t k) { return n >= Strands::of(k).count() && k < 1 << 26; }
 
 // Any dtype and any k, on fp32 units, for a few rows. Routes share no work, and there are fewer than 2^16.
 void product_4bit_fp32(Context& context, const Grouped& args, const Weight4& weight);
@@ -31,10 +32,10 @@ void multiply_tiles(Context& context, const Gpu& gpu, const Grouped& args, const
   (has_tensor_cores(gpu, args.dtype) ? tiles_mma<Weight> : tiles_fp32<Weight>)(context, gpu, args, weight);
 }
 
-// 16-bit dtypes, on any GPU's tensor cores. k is a multiple of 32.
+// 16-bit dtypes, on any GPU's tensor cores.
 struct MmaPlan {
   int tile_rows;
-  int bands;
+  int bands;  // of each strand
   // With few rows, each row of the weight and of the input can be read as 2^fold_shift shorter ones. The tensor cores
   // have columns to spare for that, and the smaller tiles spread more evenly over the multiprocessors.
   int fold_shift;

@@ -35,16 +35,17 @@ int best_fold(const Gpu& gpu, const Product4& args) {
 MmaPlan plan_mma(const Gpu& gpu, const Product4& whole) {
   const int fold_shift = best_fold(gpu, whole);
   const Product4 args = folded(whole, fold_shift);
-  const int64_t tiles = ceil_div(args.n, 16);
+  const Strands strands = Strands::of(args.k);
+  const int64_t tiles = ceil_div(strands.most_rows(args.n), 16);
   // A short weight leaves multiprocessors idle, which can take a share of the rows instead.
-  const int64_t rows = ceil_div(args.m, greater(gpu.multiprocessors / tiles, 1));
+  const int64_t rows = ceil_div(args.m, greater(gpu.multiprocessors / (tiles * strands.count()), 1));
   const int tile_rows = rows <= 8 ? 8 : rows <= 16 ? 16 : 32;
-  const int64_t row_tiles = ceil_div(args.m, tile_rows);
+  const int64_t blocks_of_band = ceil_div(args.m, tile_rows) * strands.count();
   const int64_t one_tile = with_tile(tile_rows, [&]<class Tile>(Tile) { return mma_shared_bytes<Tile>(args.m, 1); });
   const int64_t tallest = (gpu.shared_bytes - sizeof(DecodeTables)) / (one_tile - sizeof(DecodeTables));
   // As few waves as shared memory allows, and each of them full.
-  const int64_t waves = ceil_div(ceil_div(tiles, tallest) * row_tiles, gpu.multiprocessors);
-  return {tile_rows, int(lesser(tiles, waves * gpu.multiprocessors / row_tiles)), fold_shift};
+  const int64_t waves = ceil_div(ceil_div(tiles, tallest) * blocks_of_band, gpu.multiprocessors);
+  return {tile_rows, int(lesser(tiles, waves * gpu.multiprocessors / blocks_of_band)), fold_shift};
 }
 
 void product_4bit_mma(Context& context, const Gpu& gpu, const Product4& whole, const MmaPlan& plan) {

@@ -1,6 +1,6 @@
 // The fused 4-bit product on mma.sync, for every GPU generation.
 //
-// A thread block owns a band of weight rows, cut into items of 16 rows by one step. A warp keeps one step of
+// A thread block owns a band of one strand's rows, cut into items of 16 rows by one step. A warp keeps one step of
 // the activations in registers while it passes down the band, and weights go from global memory to registers.
 #pragma once
 
@@ -76,11 +76,11 @@ struct PartialSums {
 
 template <class T, class Tile>
 __device__ __forceinline__ void add_up_warps(const PartialSums<Tile>& partial, int tiles, const Operands<T>& operands,
-                                             int first_feature, int first_row) {
+                                             const Strands& strands, int first_feature, int first_row) {
   const int per_warp = tiles * partial.per_tile();
   for (int i = threadIdx.x; i < per_warp; i += Tile::kThreads) {
     const int slot = i / partial.pairs;
-    const int feature = first_feature + slot / (8 * Tile::kRowTiles) * 16 + slot % 8;
+    const int feature = slot / (8 * Tile::kRowTiles) * 16 + slot % 8;
     const int row = first_row + slot / 8 % Tile::kRowTiles * 8 + i % partial.pairs * 2;
     float sums[4] = {};
 #pragma unroll
@@ -90,7 +90,7 @@ __device__ __forceinline__ void add_up_warps(const PartialSums<Tile>& partial, i
     }
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const int n = feature + j / 2 * 8;
+      const int n = first_feature + ((feature + j / 2 * 8) << strands.shift);
       if (n < operands.n && row + j % 2 < operands.m) {
         operands.output[int64_t{row + j % 2} * operands.n + n] = T(sums[j] + operands.bias_at(n));
       }
@@ -134,19 +134,23 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   auto& tables = *reinterpret_cast<DecodeTables*>(shared_bytes);
   const PartialSums<Tile> partial{reinterpret_cast<float4*>(&tables + 1), PartialSums<Tile>::pairs_of(operands.m)};
   const int lane = threadIdx.x % 32;
-  const int first_feature = 16 * (blockIdx.x * (bands.tiles - 1) + min(blockIdx.x, bands.tall));
+  const Strands strands = strands_of<F>(operands);
+  const int band = blockIdx.x >> strands.shift;
+  const int tile_pitch = 16 << strands.shift;
+  const int first_feature =
+      tile_pitch * (band * (bands.tiles - 1) + min(band, bands.tall)) + (blockIdx.x & (strands.count() - 1));
   const int first_row = blockIdx.y * Tile::kRows;
-  const int tiles = bands.tiles - (blockIdx.x < bands.tall ? 0 : 1);
+  const int tiles = bands.tiles - (band < bands.tall ? 0 : 1);
 
   if (early && warp_index() == 0 && elect_one()) {
     // About what the first items read. More would keep the scales and activations waiting behind it.
     constexpr int64_t kPrefetchBytes = 32 << 10;
-    const int64_t row_bytes = operands.k / 2;
+    const int64_t first = share_to_prefetch<F>(operands, first_feature, tiles * 16);
     prefetch_scales<F>(operands, first_feature, tiles * 16);
-    prefetch_to_l2(operands.packed + first_feature * row_bytes,
-                   lesser(kPrefetchBytes, min(tiles * 16, operands.n - first_feature) * row_bytes));
+    prefetch_to_l2(operands.packed + first * operands.k / 2,
+                   lesser(kPrefetchBytes, lesser(tiles * 16, operands.n - first) * operands.k / 2));
   }
-  Walk<Tile::kWarps> walk((operands.k + kStep - 1) / kStep, tiles);
+  Walk<Tile::kWarps> walk(strands.steps(operands.k), tiles);
   float4* const warp_sums = partial.sums + warp_index() * tiles * partial.per_tile();
   const auto prepare = [&] {
     tables.fill_pairs<Tile::kThreads>(operands);
@@ -159,18 +163,19 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
 
   // L1 answers in order, so whatever is needed first is asked for first.
   uint4 x[2][Tile::kRowTiles][4] = {};
+  const InputOrigin origin = input_origin<F>(operands, first_feature);
   const auto load_activations = [&](int step, int half) {
 #pragma unroll
     for (int r = 0; r < Tile::kRowTiles; ++r) {
       const uint32_t row = first_row + 8 * r + lane / 4;
-      if (row < operands.m) load_half_step(operands, row, step, half, x[half][r]);
+      if (row < operands.m) load_half_step<F>(operands, origin, row, step, half, x[half][r]);
     }
   };
   const float offset = offset_of<F>(operands.scales);
   const PendingMap<F> map(operands.scales);
   PendingItem<F> pending;
   if (walk.left > 0) {
-    pending.load(operands, first_feature + 16 * walk.tile, walk.step);
+    pending.load(operands, first_feature + tile_pitch * walk.tile, walk.step);
     load_activations(walk.step, 0);
     load_activations(walk.step, 1);
   }
@@ -192,7 +197,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     // One counter tracks all of a warp's loads, so the next item's start only when this one's have ended.
     const StepScales<F> scales = pending.scales.value(tables, offset);
     const PendingItem<F> item = pending;
-    if (walk.left > 0) pending.load(operands, first_feature + 16 * walk.tile, walk.step);
+    if (walk.left > 0) pending.load(operands, first_feature + tile_pitch * walk.tile, walk.step);
 
     multiply_item(operands, decode, item, scales, step, x, sums, [&](int half) {
       if (walk.step != step && walk.left > 0) load_activations(walk.step, half);
@@ -205,7 +210,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   __syncthreads();
   if (Tile::kRowTiles == 1 && bands.fold_shift > 0)
     return add_up_folded(partial, tiles, operands, first_feature, bands.fold_shift);
-  add_up_warps(partial, tiles, operands, first_feature, first_row);
+  add_up_warps(partial, tiles, operands, strands, first_feature, first_row);
 }
 
 template <class Tile>
@@ -216,12 +221,14 @@ int mma_shared_bytes(int64_t rows, int band_tiles) {
 
 template <class F, class Tile>
 void launch_mma(Context& context, const Gpu& gpu, const Product4& args, const MmaPlan& plan) {
-  const int tiles = int(ceil_div(args.n, 16));
+  Operands<typename F::Element> operands(as_grouped(args), args.weight);
+  operands.copy_cut_group(context);
+  operands.shift_input(context, args.m);
+  const int tiles = int(ceil_div(operands.strands.most_rows(args.n), 16));
   const Bands bands{int(ceil_div(tiles, plan.bands)), (tiles - 1) % plan.bands + 1, plan.fold_shift};
-  const Grid grid{dim3(plan.bands, unsigned(ceil_div(args.m, Tile::kRows))), Tile::kThreads,
+  const Grid grid{dim3(plan.bands << operands.strands.shift, unsigned(ceil_div(args.m, Tile::kRows))), Tile::kThreads,
                   mma_shared_bytes<Tile>(args.m, bands.tiles), gpu.level == kSm90};
-  launch<product_mma_kernel<F, Tile>>(context, grid, Operands<typename F::Element>(as_grouped(args), args.weight),
-                                      bands, grid.early);
+  launch<product_mma_kernel<F, Tile>>(context, grid, operands, bands, grid.early);
 }
 
 }  // namespace bnb::cuda

@@ -5,25 +5,6 @@
 namespace bnb::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-
-__global__ void __launch_bounds__(kThreads)
-    pad_kernel(const uint8_t* codes, int64_t rows, int64_t columns, Vector<uint32_t, 4>* padded, int64_t count) {
-  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int64_t row = i / ceil_div(columns, 16);
-  const int64_t column = i * 16 - row * round_up(columns, 16);
-  if (i >= count) return;
-  PendingRun<1, true> run{};
-  if (row < rows) run.load(codes + row * columns + column, codes + rows * columns);
-  Vector<uint32_t, 4> words;
-#pragma unroll
-  for (int j = 0; j < 4; ++j) {
-    const auto inside = uint32_t(greater(0, lesser(columns - column - 4 * j, 4)));
-    words[j] = run.word(j) & __funnelshift_lc(~0U, 0, 8 * inside);
-  }
-  padded[i] = words;
-}
-
 struct StoreSums {
   int* sums;
   int64_t m;
@@ -39,14 +20,6 @@ struct StoreSums {
 };
 
 }  // namespace
-
-Buffer padded_codes(Context& context, const Buffer& codes, int64_t rows, int64_t columns) {
-  const int64_t count = round_up(rows, 8) * ceil_div(columns, 16);
-  const Buffer padded = context.allocate(context, 16 * count);
-  launch<pad_kernel>(context, {unsigned(ceil_div(count, kThreads)), kThreads}, static_cast<const uint8_t*>(codes.data),
-                     rows, columns, static_cast<Vector<uint32_t, 4>*>(padded.data), count);
-  return padded;
-}
 
 bool matmul_int8(Context& context, const MatmulInt8& given) {
   use_gpu(context.device);

@@ -1,6 +1,7 @@
 // The exact product of two int8 matrices on mma.sync, for few rows.
 #pragma once
 
+#include "cuda/copy_rows.h"
 #include "cuda/launch.cuh"
 #include "cuda/pending_run.cuh"
 
@@ -12,9 +13,6 @@ __device__ __forceinline__ void mma_int8(int (&d)[2], uint32_t a, uint32_t b) {
       : "+r"(d[0]), "+r"(d[1])
       : "r"(a), "r"(b));
 }
-
-// A passing copy, with zeros up to whole units of 8 rows and of 16 bytes.
-Buffer padded_codes(Context& context, const Buffer& codes, int64_t rows, int64_t columns);
 
 constexpr int kCodeWarps = 8;
 

@@ -87,12 +87,19 @@ struct Finish {
 
 void product_int8(Context& context, const ProductInt8& given) {
   const Gpu gpu = use_gpu(context.device);
+  PitchedInt8 args{given, given.k};
+  if (args.k % 16 != 0) {
+    const int64_t size = size_of(args.dtype);
+    args.k = round_up(given.k, 16);
+    args.input = padded_copy(context, {given.input, args.m, given.k * size, {}, args.m, args.k * size});
+  }
+  if (fits_resident_int8(gpu, args)) return product_int8_resident(context, gpu, args);
   const bool aligned = given.k % 16 == 0 && is_aligned(given.weight, 16);
-  if (aligned && fits_resident_int8(gpu, given)) return product_int8_resident(context, gpu, given);
   const bool few_rows = given.m <= 32;
-  const bool as_it_is = few_rows || (aligned && (gpu.hopper || given.n % 8 == 0));
-  PitchedInt8 args{given, as_it_is ? given.k : round_up(given.k, 16)};
-  if (!as_it_is) args.weight = padded_codes(context, given.weight, given.n, given.k);
+  if (!few_rows && !(aligned && (gpu.hopper || given.n % 8 == 0))) {
+    args.weight = padded_codes(context, given.weight, given.n, given.k);
+    args.weight_pitch = args.k;
+  }
 #ifdef BNB_HOPPER
   if (gpu.hopper && (aligned || !few_rows)) return product_int8_wgmma(context, gpu, args);
 #endif
@@ -100,7 +107,7 @@ void product_int8(Context& context, const ProductInt8& given) {
     const Int8Operands<T> operands(context, args, gpu.multiprocessors * kRowQuantizerThreads / 32);
     launch_row_quantizer(context, gpu, operands.quantizer);
     if (few_rows)
-      return product_codes(context, {operands.codes, args.weight, args.m, args.n, args.k}, Finish<T>{operands});
+      return product_codes(context, {operands.codes, args.weight, args.m, args.n, given.k}, Finish<T>{operands});
     const Buffer sums =
         context.int8_gemm(context, operands.codes, args.weight, args.m, round_up(args.n, 8), args.weight_pitch);
     const auto blocks = unsigned(ceil_div(args.m, kFinishTile) * ceil_div(args.n, kFinishTile));

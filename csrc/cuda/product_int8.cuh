@@ -6,6 +6,7 @@
 
 namespace bnb::cuda {
 
+// k is a multiple of 16. The input's padding is zeros, which meet whatever follows a row of the weight.
 struct PitchedInt8 : ProductInt8 {
   int64_t weight_pitch;
 };
@@ -35,11 +36,9 @@ struct Int8Operands {
         weight_pitch(int(args.weight_pitch)) {
     // No size may depend on the data, so there is room for every column to be an outlier.
     const int64_t most_outliers = round_up(args.threshold > 0 ? args.k * kOutlierTerms<T> : 1, 64);
-    const int64_t pitch = round_up(args.k, 16);
     codes = allocate_parts(context, [&](const auto& take) {
       QuantizedRows& to = quantizer.result;
-      to.codes = static_cast<int8_t*>(take(args.m * pitch));
-      to.pitch = pitch;
+      to.codes = static_cast<int8_t*>(take(args.m * args.k));
       to.absmax = static_cast<float*>(take(args.m * 4));
       to.outliers.count = static_cast<int*>(take(4));
       to.outliers.columns = static_cast<int*>(take(most_outliers * 4));
@@ -63,9 +62,8 @@ struct Int8Operands {
 };
 
 // Each thread block quantizes the input for itself, so it must be a few rows that fit in shared memory.
-// k is a multiple of 16, and the weight is aligned to 16 bytes.
 bool fits_resident_int8(const Gpu& gpu, const ProductInt8& args);
-void product_int8_resident(Context& context, const Gpu& gpu, const ProductInt8& args);
+void product_int8_resident(Context& context, const Gpu& gpu, const PitchedInt8& args);
 
 // The whole grid quantizes the input, and then multiplies. The weight's rows are aligned to 16 bytes.
 void product_int8_wgmma(Context& context, const Gpu& gpu, const PitchedInt8& args);

@@ -31,20 +31,33 @@ struct Layout {
 };
 
 // One step of 16 weight rows. Past the weight's edges there are zeros, or the last row again.
-struct Item {
-  Vector<uint32_t, 4> words[kLoads][2];
+template <bool kRagged>
+struct PendingItem {
+  PendingRun<1, kRagged> runs[kLoads][2];
 
-  __device__ __forceinline__ void load(const ProductInt8& args, int tile, int step) {
+  __device__ __forceinline__ void load(const PitchedInt8& args, int tile, int step) {
+    const auto* weight = static_cast<const uint8_t*>(args.weight.data);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int64_t feature = lesser(tile * 16 + half * 8 + threadIdx.x % 32 / 4, args.n - 1);
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
         const int k = step * kStep + i * 64 + threadIdx.x % 4 * 16;
-        words[i][half] = k < args.k ? load_once(static_cast<const int8_t*>(args.weight.data) + feature * args.k + k)
-                                    : Vector<uint32_t, 4>{};
+        runs[i][half] = {};
+        if (k < args.k)
+          runs[i][half].load(weight + feature * args.weight_pitch + k, weight + args.n * args.weight_pitch);
       }
     }
+  }
+};
+
+struct Item {
+  Vector<uint32_t, 4> words[kLoads][2];
+
+  template <bool kRagged>
+  __device__ __forceinline__ explicit Item(const PendingItem<kRagged>& pending) {
+#pragma unroll
+    for (int i = 0; i < kLoads * 8; ++i) words[i / 8][i / 4 % 2][i % 4] = pending.runs[i / 8][i / 4 % 2].word(i % 4);
   }
 };
 
@@ -140,9 +153,9 @@ class ResidentInput {
   int chunks_;
 };
 
-template <class T, int kRows>
+template <class T, int kRows, bool kRagged>
 __global__ void __launch_bounds__(kThreads, 1)
-    product_resident_kernel(const __grid_constant__ ProductInt8 args, Layout layout) {
+    product_resident_kernel(const __grid_constant__ PitchedInt8 args, Layout layout) {
   extern __shared__ __align__(16) uint8_t shared_bytes[];
   auto& partial = reinterpret_cast<Fixed*>(shared_bytes)->partial;
   const int warp = warp_index();
@@ -150,15 +163,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int tiles = int(ceil_div(args.n, 16));
   const int steps = int(ceil_div(args.k, kStep));
   if (warp == 0 && elect_one()) {
-    const int64_t start = blockIdx.x * 16 * args.k;
+    const int64_t start = int64_t{blockIdx.x} * 16 * args.weight_pitch;
     prefetch_to_l2(static_cast<const int8_t*>(args.weight.data) + start,
-                   lesser(32 << 10, lesser(16 * args.k, args.n * args.k - start)));
+                   lesser(32 << 10, lesser(16 * args.weight_pitch, args.n * args.weight_pitch - start)));
   }
   await_previous_kernel();
 
   const ResidentInput<T, kRows> input(shared_bytes, layout, args);
   input.scan(args);
-  Item pending;
+  PendingItem<kRagged> pending;
   pending.load(args, blockIdx.x, warp);
   __syncthreads();
   const float2 row_steps = input.encode();
@@ -174,7 +187,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     int sums[2][2] = {};
     float outliers[2][kRows] = {};
     for (int step = warp; step < steps; step += kWarps) {
-      const Item item = pending;
+      const Item item(pending);
       const bool same_tile = step + kWarps < steps;
       if (same_tile || tile + gridDim.x < tiles)
         pending.load(args, same_tile ? tile : tile + gridDim.x, same_tile ? step + kWarps : warp);
@@ -199,11 +212,15 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <int kRows>
-void launch_rows(Context& context, const Gpu& gpu, const ProductInt8& args) {
+void launch_rows(Context& context, const Gpu& gpu, const PitchedInt8& args) {
   const Layout layout(args);
   const Grid grid{unsigned(lesser(ceil_div(args.n, 16), gpu.multiprocessors)), kThreads, layout.end,
                   gpu.level == kSm90};
-  with_dtype(args.dtype, [&]<class T>(T) { launch<product_resident_kernel<T, kRows>>(context, grid, args, layout); });
+  with_dtype(args.dtype, [&]<class T>(T) {
+    if (args.weight_pitch == args.k && is_aligned(args.weight, 16))
+      return launch<product_resident_kernel<T, kRows, false>>(context, grid, args, layout);
+    launch<product_resident_kernel<T, kRows, true>>(context, grid, args, layout);
+  });
 }
 
 }  // namespace
@@ -212,7 +229,7 @@ bool fits_resident_int8(const Gpu& gpu, const ProductInt8& args) {
   return args.m <= kMaxRows && Layout(args).end <= gpu.shared_bytes;
 }
 
-void product_int8_resident(Context& context, const Gpu& gpu, const ProductInt8& args) {
+void product_int8_resident(Context& context, const Gpu& gpu, const PitchedInt8& args) {
   (args.m == 1 ? launch_rows<1> : args.m <= 4 ? launch_rows<4> : launch_rows<kMaxRows>)(context, gpu, args);
 }
 

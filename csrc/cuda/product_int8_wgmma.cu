@@ -291,7 +291,7 @@ void launch_tiles(Context& context, const Gpu& gpu, const PitchedInt8& args, int
   const QuantizedRows& input = operands.quantizer.result;
   const int rows = int(even_share(args.m, kRows));
   const Matrices matrices{describe_matrix(operands.weight, args.n, args.weight_pitch, features, kDepth),
-                          describe_matrix(input.codes, args.m, input.pitch, rows, kDepth),
+                          describe_matrix(input.codes, args.m, args.k, rows, kDepth),
                           describe_matrix(input.outliers.values, args.m, 2 * input.outliers.pitch, rows, kDepth)};
   const int steps = int(ceil_div(args.k, kDepth));
   const Tiling tiling{features, rows, int(ceil_div(args.n, features)), int(ceil_div(args.m, kRows)), steps};

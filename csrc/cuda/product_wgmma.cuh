@@ -55,18 +55,52 @@ struct WgmmaTile {
 template <class Tile>
 using Sums = float[Tile::kRows / 2];
 
+// To the copy engine, one row of each strand together make one row of the weight. Where the last such row is not
+// whole, the strands that reach into it have a description of their own.
+template <class F>
 struct WgmmaMatrices {
-  CUtensorMap weights;
+  CUtensorMap weights[1 + F::kStranded];
   CUtensorMap activations;
+
+  WgmmaMatrices(const Operands<typename F::Element>& operands, int features, int row_bytes, int tile_rows) {
+    const int64_t k = operands.k;
+    const Strands& strands = operands.strands;
+    const int64_t pitch = (k << strands.shift) * F::kBits / 8;
+    const int64_t whole = operands.n >> strands.shift;
+    weights[0] = describe_matrix(operands.packed, whole, pitch, features, row_bytes);
+    if (const int64_t rest = operands.n % strands.count(); rest != 0)
+      weights[F::kStranded] =
+          describe_matrix(operands.packed, whole + 1, ceil_div(rest * k, 2), features, row_bytes, pitch);
+    activations = describe_matrix(operands.input, int64_t{operands.input_rows} * strands.input_copies(),
+                                  2 * operands.input_pitch, tile_rows, 128);
+  }
 };
 
+// Where the copy engine finds the start of a tile's weights.
+struct WeightOrigin {
+  const CUtensorMap& matrix;
+  int row;
+  int byte;
+};
+
+template <class F>
+__device__ __forceinline__ WeightOrigin weight_origin(const WgmmaMatrices<F>& matrices,
+                                                      const Operands<typename F::Element>& operands, int feature) {
+  const Strands strands = strands_of<F>(operands);
+  const int mask = strands.count() - 1;
+  return {matrices.weights[(feature & mask) < (operands.n & mask) ? F::kStranded : 0], feature >> strands.shift,
+          int(int64_t{feature & mask} * operands.k / 32 * 16)};
+}
+
 template <class F, class Tile, class Order>
-__device__ __forceinline__ void load_stages(typename Tile::Shared& shared, const WgmmaMatrices& matrices,
+__device__ __forceinline__ void load_stages(typename Tile::Shared& shared, const WgmmaMatrices<F>& matrices,
                                             const Operands<typename F::Element>& operands, const Order& schedule) {
   Ring<Tile::kStages> ring;
   schedule.for_each_segment([&](const typename Order::Segment& segment) {
     const int first_feature = schedule.first_feature(segment.tile);
-    const int first_row = schedule.first_row(segment.tile);
+    const WeightOrigin weights = weight_origin(matrices, operands, first_feature);
+    const InputOrigin input = input_origin<F>(operands, first_feature);
+    const int first_row = input.row + schedule.first_row(segment.tile);
     if constexpr (!Order::kKnownEarly) prefetch_scales<F>(operands, first_feature, Tile::kFeatures);
 #pragma unroll 1
     for (int k = segment.first_step * kStep; k < segment.end_step * kStep; k += Tile::kDepth, ring.advance()) {
@@ -74,16 +108,16 @@ __device__ __forceinline__ void load_stages(typename Tile::Shared& shared, const
       Barrier& full = shared.full[ring.stage];
       shared.empty[ring.stage].wait(ring.parity ^ 1);
       full.arrive_expecting(schedule.tile_rows * Tile::kDepth * 2 + sizeof(stage.weights));
-      copy_box(stage.weights, matrices.weights, first_feature, k / (8 / F::kBits), full);
+      copy_box(stage.weights, weights.matrix, weights.row, weights.byte + k / (8 / F::kBits), full);
 #pragma unroll
       for (int box = 0; box < Tile::kDepth / 64; ++box) {
-        copy_box(stage.activations[box], matrices.activations, first_row, 2 * (k + 64 * box), full);
+        copy_box(stage.activations[box], matrices.activations, first_row, 2 * (input.column + k + 64 * box), full);
       }
     }
   });
 }
 
-// A thread's two rows of the A operand are neighbours in the weight, so that it stores pairs.
+// A thread's two rows of the A operand are neighbours in a strand, so that it stores pairs.
 template <class Tile>
 __device__ __forceinline__ int feature_in_tile() {
   return threadIdx.x % Tile::kTeamThreads / 4 * 2;
@@ -195,29 +229,55 @@ __device__ __forceinline__ void add_second_team(typename Tile::Shared& shared, S
   sync_math<Tile::kMathThreads>();
 }
 
-template <class T, class Tile>
+// With an odd number of outputs, pairs are not aligned. Neighbouring lanes trade a row for a feature, so that each
+// store still leaves no gaps.
+template <class Tile, class T>
+__device__ __forceinline__ void store_singly(const Sums<Tile>& sums, const Operands<T>& operands, int first_feature,
+                                             int first_row, int rows) {
+  const int odd = threadIdx.x % 2;
+  const int feature = first_feature + feature_in_tile<Tile>() + odd;
+  const int row = (threadIdx.x & 2) * 2;
+  const int rows_left = feature < operands.n ? rows - row : 0;
+  const float bias = operands.bias_at(min(feature, operands.n - 1));
+  T* to = operands.output + int64_t{first_row + row} * operands.n + feature;
+#pragma unroll
+  for (int i = 0; i < Tile::kRows / 4; ++i) {
+    const int down = i / 2 * 8 + i % 2;
+    const int sum = i / 2 * 4 + i % 2;
+    const float traded = __shfl_xor_sync(kAllLanes, odd != 0 ? sums[sum] : sums[sum + 2], 1);
+    if (down < rows_left) to[int64_t{down} * operands.n] = T((odd != 0 ? traded : sums[sum]) + bias);
+    if (down + 2 < rows_left) to[int64_t{down + 2} * operands.n] = T((odd != 0 ? sums[sum + 2] : traded) + bias);
+  }
+}
+
+template <class F, class Tile, class T>
 __device__ __forceinline__ void store_sums(const Sums<Tile>& sums, const Operands<T>& operands,
                                            const Schedule& schedule, const Schedule::Segment& segment) {
-  const int feature = schedule.first_feature(segment.tile) + feature_in_tile<Tile>();
-  const int row_in_tile = threadIdx.x % 4 * 2;
-  const int row = schedule.first_row(segment.tile) + row_in_tile;
-  const int rows_left = min(schedule.tile_rows - row_in_tile, operands.m - row);
+  const StrandedResults layout{strands_of<F>(operands), operands.n};
+  const int first_feature = schedule.first_feature(segment.tile);
+  const int first_row = schedule.first_row(segment.tile);
+  const int rows = min(schedule.tile_rows, operands.m - first_row);
+  const bool whole = segment.end_step - segment.first_step == schedule.tile_steps;
+  if (whole && layout.pitch() % 2 != 0) return store_singly<Tile>(sums, operands, first_feature, first_row, rows);
+
+  const int apart = layout.strands.count();
+  const int feature = first_feature + feature_in_tile<Tile>() * apart;
+  const int row = threadIdx.x % 4 * 2;
   if (feature >= operands.n) return;
   const auto store = [&](auto* to, int64_t pitch, float bias0, float bias1) {
 #pragma unroll
     for (int i = 0; i < Tile::kRows / 4; ++i) {
       const int down = i / 2 * 8 + i % 2;
       const int sum = i / 2 * 4 + i % 2;
-      if (down < rows_left) store_floats<2>(to + down * pitch, {sums[sum] + bias0, sums[sum + 2] + bias1});
+      if (down < rows - row) store_floats<2>(to + down * pitch, {sums[sum] + bias0, sums[sum + 2] + bias1});
     }
   };
-  if (segment.end_step - segment.first_step == schedule.tile_steps) {
-    const int64_t pitch = padded_pitch(operands.n);
-    store(operands.output + row * pitch + feature, pitch, operands.bias_at(feature),
-          operands.bias_at(min(feature + 1, operands.n - 1)));
+  if (whole) {
+    store(operands.output + int64_t{first_row + row} * layout.pitch() + layout.column(feature), layout.pitch(),
+          operands.bias_at(feature), operands.bias_at(min(feature + apart, operands.n - 1)));
   } else {
     float* piece = schedule.piece(blockIdx.x, segment.tile);
-    store(piece + row_in_tile * Tile::kFeatures + feature_in_tile<Tile>(), Tile::kFeatures, -0.0F, -0.0F);
+    store(piece + row * Tile::kFeatures + feature_in_tile<Tile>(), Tile::kFeatures, -0.0F, -0.0F);
   }
 }
 
@@ -231,8 +291,9 @@ __device__ __forceinline__ void multiply_stages(typename Tile::Shared& shared, c
   int lead = team;  // steps from a segment's start to this team's first
 
   schedule.for_each_segment([&](const typename Order::Segment& segment) {
-    const uint32_t feature = schedule.first_feature(segment.tile) + feature_in_tile<Tile>();
-    const uint32_t rows[2] = {min(feature, operands.n - 1), min(feature + 1, operands.n - 1)};
+    const int apart = strands_of<F>(operands).count();
+    const uint32_t feature = schedule.first_feature(segment.tile) + feature_in_tile<Tile>() * apart;
+    const uint32_t rows[2] = {min(feature, operands.n - 1), min(feature + apart, operands.n - 1)};
     int step = segment.first_step + lead;
     PendingStepScales<F> pending;
     pending.load(operands, rows, step);
@@ -254,14 +315,14 @@ __device__ __forceinline__ void multiply_stages(typename Tile::Shared& shared, c
       lead = step - segment.end_step;
       add_second_team<Tile>(shared, sums, team);
     }
-    if (team == 0) store_sums<T, Tile>(sums, operands, schedule, segment);
+    if (team == 0) store_sums<F, Tile>(sums, operands, schedule, segment);
   });
 }
 
 // `Order` is a Schedule, or another type with its tiles and segments and an overload of store_sums.
 template <class F, class Tile, class Order>
 __global__ void __maxnreg__(Tile::kRegisters)
-    product_wgmma_kernel(const __grid_constant__ WgmmaMatrices matrices,
+    product_wgmma_kernel(const __grid_constant__ WgmmaMatrices<F> matrices,
                          const __grid_constant__ Operands<typename F::Element> operands, const Order schedule) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<typename Tile::Shared*>(shared_bytes);
@@ -271,14 +332,15 @@ __global__ void __maxnreg__(Tile::kRegisters)
     if constexpr (Tile::kTradesRegisters) give_up_registers<24>();
     if (loader > 0) return;
     if (elect_one()) {
-      prefetch_description(matrices.weights);
+      prefetch_description(matrices.weights[0]);
       prefetch_description(matrices.activations);
       if constexpr (Order::kKnownEarly) {
         const auto first = schedule.segment_at(blockIdx.x * schedule.block_steps);
         const int first_feature = schedule.first_feature(first.tile);
         prefetch_scales<F>(operands, first_feature, Tile::kFeatures);
+        const WeightOrigin weights = weight_origin(matrices, operands, first_feature);
         for (int team = 0; team < Tile::kTeams; ++team) {
-          prefetch_box(matrices.weights, first_feature, (first.first_step + team) * (kStep / 2));
+          prefetch_box(weights.matrix, weights.row, weights.byte + (first.first_step + team) * (kStep / 2));
         }
       }
       for (int stage = 0; stage < Tile::kStages; ++stage) {
@@ -301,10 +363,7 @@ __global__ void __maxnreg__(Tile::kRegisters)
 
 template <class F, class Tile, class Order>
 void launch_wgmma(Context& context, const Operands<typename F::Element>& operands, const Order& schedule, int blocks) {
-  const int64_t k = operands.k;
-  const WgmmaMatrices matrices{
-      describe_matrix(operands.packed, operands.n, k * F::kBits / 8, Tile::kFeatures, Tile::kRowBytes),
-      describe_matrix(operands.input, operands.m, k * 2, schedule.tile_rows, 128)};
+  const WgmmaMatrices<F> matrices(operands, Tile::kFeatures, Tile::kRowBytes, schedule.tile_rows);
   const Grid grid{unsigned(blocks), Tile::kThreads, sizeof(typename Tile::Shared), true};
   launch<product_wgmma_kernel<F, Tile, Order>>(context, grid, matrices, operands, schedule);
 }

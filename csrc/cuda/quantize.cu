@@ -160,12 +160,12 @@ __device__ __forceinline__ void search_scales(const Values (&values)[kChunks], i
 template <class T, class Encode>
 __device__ __forceinline__ void quantize_span(const Quantize& args, int64_t start, bool aligned, const Encode& encode) {
   const int count = int(lesser(Encode::kThreads * kPerThread, args.count - start));
-  const bool whole = aligned && count == Encode::kThreads * kPerThread;
+  const bool whole = count == Encode::kThreads * kPerThread;
   const int first = threadIdx.x / 32 * (kChunks * 256) + threadIdx.x % 32 * kWidth;
   const T* input = static_cast<const T*>(args.input.data) + start;
 
   Values values[kChunks];
-  if (whole) {
+  if (whole && aligned) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) values[chunk] = load_floats<kWidth>(input + first + chunk * 256);
   } else {
@@ -230,7 +230,7 @@ void quantize(Context& context, const Quantize& args, const typename Encode::Set
   const int resident = use_gpu(context.device).multiprocessors * Encode::kBlocksPerSm;
   const int64_t spans = ceil_div(args.count, Encode::kThreads * kPerThread);
   const Grid grid{unsigned(resident > 0 ? lesser(spans, resident) : spans), Encode::kThreads};
-  const bool aligned = is_aligned(args.input, 16) && is_aligned(args.codes, 8);
+  const bool aligned = is_aligned(args.input, 16);
   with_dtype(args.dtype, [&]<class T>(T) { launch<quantize_kernel<T, Encode>>(context, grid, args, aligned, setup); });
 }
 

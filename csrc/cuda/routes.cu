@@ -89,13 +89,15 @@ __global__ void __launch_bounds__(kSortThreads) sort_routes_kernel(Unsorted unso
 constexpr int kGatherWarps = 8;
 
 __global__ void __launch_bounds__(kGatherWarps * 32)
-    gather_rows_kernel(Routes routes, const uint4* __restrict__ input, uint4* __restrict__ gathered, int64_t pitch) {
+    gather_rows_kernel(Routes routes, const uint4* __restrict__ input, uint4* __restrict__ gathered, int64_t rows,
+                       int64_t pitch) {
   const int slot = blockIdx.x * kGatherWarps + threadIdx.x / 32;
   await_previous_kernel();
   if (slot >= *routes.count * routes.tile_rows || routes.slots[slot] < 0) return;
-  const uint4* from = input + routes.slots[slot] / routes.fan * pitch;
+  const uint4* from = input + (blockIdx.y * rows + routes.slots[slot] / routes.fan) * pitch;
+  uint4* to = gathered + (int64_t{blockIdx.y} * gridDim.x * kGatherWarps + slot) * pitch;
 #pragma unroll 4
-  for (int i = threadIdx.x % 32; i < pitch; i += 32) gathered[slot * pitch + i] = __ldcg(from + i);
+  for (int i = threadIdx.x % 32; i < pitch; i += 32) to[i] = __ldcg(from + i);
 }
 
 }  // namespace
@@ -115,13 +117,15 @@ Routes sort_routes(Context& context, const Gpu& gpu, const Grouped& args, int ti
   return routes;
 }
 
-Buffer gather_rows(Context& context, const Gpu& gpu, const Grouped& args, const Routes& routes) {
+Buffer gather_rows(Context& context, const Gpu& gpu, const Routes& routes, const void* input, int64_t rows,
+                   int64_t row_bytes, int copies) {
   const int64_t slots = int64_t{routes.most_tiles} * routes.tile_rows;
-  const int64_t row_bytes = args.k * size_of(args.dtype);
-  const Buffer gathered = context.allocate(context, slots * row_bytes);
-  const Grid grid{.blocks = unsigned(slots / kGatherWarps), .threads = kGatherWarps * 32, .early = gpu.level == kSm90};
-  launch<gather_rows_kernel>(context, grid, routes, static_cast<const uint4*>(args.input.data),
-                             static_cast<uint4*>(gathered.data), row_bytes / 16);
+  const Buffer gathered = context.allocate(context, copies * slots * row_bytes);
+  const Grid grid{.blocks = dim3(unsigned(slots / kGatherWarps), copies),
+                  .threads = kGatherWarps * 32,
+                  .early = gpu.level == kSm90};
+  launch<gather_rows_kernel>(context, grid, routes, static_cast<const uint4*>(input),
+                             static_cast<uint4*>(gathered.data), rows, row_bytes / 16);
   return gathered;
 }
 

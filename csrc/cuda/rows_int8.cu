@@ -57,6 +57,7 @@ template <class T, class Row, int kWidth, int kChunks, class Arguments>
 __global__ void __launch_bounds__(kThreads) fill_rows_kernel(Arguments args, int64_t stretches) {
   const int64_t unit = int64_t{blockIdx.x} * (kThreads / 32) + threadIdx.x / 32;
   const int64_t row = unit / stretches;
+  await_previous_kernel();
   if (row >= args.rows) return;
   const Row source(args, row);
   const int64_t first = ((unit - row * stretches) * kChunks * 32 + threadIdx.x % 32) * kWidth;
@@ -78,9 +79,11 @@ __global__ void __launch_bounds__(kThreads) fill_rows_kernel(Arguments args, int
 
 template <class Row, int kWidth, int kChunks, class Arguments>
 void fill_rows(Context& context, const Arguments& args) {
-  use_gpu(context.device);
+  const Gpu gpu = use_gpu(context.device);
   const int64_t stretches = ceil_div(args.columns, 32 * kChunks * kWidth);
-  const Grid grid{unsigned(ceil_div(args.rows * stretches, kThreads / 32)), kThreads};
+  const Grid grid{.blocks = unsigned(ceil_div(args.rows * stretches, kThreads / 32)),
+                  .threads = kThreads,
+                  .early = gpu.level == kSm90};
   with_dtype(args.dtype, [&]<class T>(T) {
     launch<fill_rows_kernel<T, Row, kWidth, kChunks, Arguments>>(context, grid, args, stretches);
   });
@@ -94,7 +97,6 @@ void quantize_rows(Context& context, const QuantizeRows& args) {
     RowQuantizer<T> quantizer(args.input, args.rows, args.columns, args.threshold,
                               gpu.multiprocessors * kRowQuantizerThreads / 32);
     quantizer.result = {.codes = static_cast<int8_t*>(args.codes.data),
-                        .pitch = args.columns,
                         .absmax = static_cast<float*>(args.absmax.data),
                         .outlier_columns = static_cast<bool*>(args.outlier_columns.data)};
     allocate_parts(context, [&](const auto& take) { quantizer.place_scratch(take); });

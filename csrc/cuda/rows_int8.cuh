@@ -25,7 +25,6 @@ struct Outliers {
 
 struct QuantizedRows {
   int8_t* codes;
-  int64_t pitch;  // padded with zeros to 16 if it exceeds the row
   float* absmax;
   bool* outlier_columns;  // optional
   Outliers outliers;      // optional
@@ -149,6 +148,21 @@ struct RowQuantizer {
     return words;
   }
 
+  // For a whole warp, whose codes are consecutive. A lane stores the aligned unit in which its own begin.
+  static __device__ __noinline__ void store_unaligned(int8_t* to, uint2 codes, int columns_left) {
+    const int lane = threadIdx.x % 32;
+    const int skipped = reinterpret_cast<uintptr_t>(to) % 8;
+    const uint64_t own = uint64_t{codes.y} << 32 | codes.x;
+    const uint64_t before = __shfl_up_sync(kAllLanes, own, 1);
+    const int count = min(kSlab, columns_left + 8 * lane);
+    if (lane > 0 && columns_left >= 8 - skipped)
+      *reinterpret_cast<uint64_t*>(to - skipped) = own << 8 * skipped | before >> 1 >> (63 - 8 * skipped);
+    // The first and the last unit go byte by byte, from eight lanes each.
+    const int byte = (lane < 8 ? 0 : (count + skipped) / 8 * 8 - 8) + lane - skipped;
+    const uint64_t source = __shfl_sync(kAllLanes, own, byte >> 3);
+    if (lane < 16 && byte >= 0 && byte < count) to[byte - 8 * lane] = int8_t(source >> 8 * (byte & 7));
+  }
+
   __device__ __forceinline__ void scan(int slab, int group) const {
     const int lane = threadIdx.x % 32;
     uint32_t found = 0;
@@ -257,11 +271,11 @@ struct RowQuantizer {
         const float absmax = float_of(warp_max(largest[r]));
         if (column == 0) result.absmax[row + r] = absmax;
         const uint2 codes = batch[r].codes(int8_multiplier(absmax), mine);
-        int8_t* to = result.codes + (row + r) * result.pitch + column;
-        if (result.pitch % 8 == 0) {
-          if (column < result.pitch) *reinterpret_cast<uint2*>(to) = codes;
+        int8_t* to = result.codes + int64_t{row + r} * columns + column;
+        if (columns % 8 == 0) {
+          if (column < columns) *reinterpret_cast<uint2*>(to) = codes;
         } else {
-          store_ragged<8>(to, {codes.x, codes.y}, columns - column);
+          store_unaligned(to, codes, columns - column);
         }
       }
     }

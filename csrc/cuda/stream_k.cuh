@@ -3,14 +3,14 @@
 // left as fp32 pieces, which a second kernel adds in a fixed order.
 #pragma once
 
-#include "cuda/launch.cuh"
-#include "cuda/vectors.cuh"
+#include "cuda/interleave.cuh"
 
 namespace bnb::cuda {
 
 struct Schedule {
   static constexpr bool kKnownEarly = true;  // before the kernel ahead has ended
 
+  Strands strands;
   int tile_features;
   int tile_rows;  // shared evenly, since the copy engine is slow on rows past a matrix's end
   int row_tiles;
@@ -19,12 +19,13 @@ struct Schedule {
   int block_steps;
   float* pieces = nullptr;  // [blocks + tiles - 1][tile_rows][tile_features]
 
-  Schedule(int64_t rows, int64_t features, int64_t steps, int most_rows, int tile_features, int block_steps)
-      : tile_features(tile_features),
+  Schedule(int64_t rows, int64_t features, int64_t k, int most_rows, int tile_features, int block_steps)
+      : strands(Strands::of(k)),
+        tile_features(tile_features),
         tile_rows(int(even_share(rows, most_rows))),
         row_tiles(int(ceil_div(rows, most_rows))),
-        tiles(row_tiles * int(ceil_div(features, tile_features))),
-        tile_steps(int(steps)),
+        tiles(row_tiles * int(strands.tiles(features, tile_features))),
+        tile_steps(strands.steps(k)),
         block_steps(block_steps) {}
 
   struct Segment {
@@ -35,7 +36,7 @@ struct Schedule {
 
   __host__ __device__ int blocks() const { return (tiles * tile_steps + block_steps - 1) / block_steps; }
   __host__ bool shares_tiles() const { return block_steps % tile_steps != 0; }
-  __device__ int first_feature(int tile) const { return tile / row_tiles * tile_features; }
+  __device__ int first_feature(int tile) const { return strands.first_row(tile / row_tiles, tile_features); }
   __device__ int first_row(int tile) const { return tile % row_tiles * tile_rows; }
 
   // Block and tile only ever rise along the sequence, so their sum names a piece.
@@ -60,9 +61,6 @@ struct Schedule {
   }
 };
 
-// Results are stored up to four at a time.
-__host__ __device__ inline int padded_pitch(int features) { return (features + 3) & ~3; }
-
 template <class T>
 struct Result {
   T* output;
@@ -81,7 +79,8 @@ __global__ void __launch_bounds__(kGatherThreads, 16) gather_pieces_kernel(Sched
   const int element = (blockIdx.y * kGatherThreads + threadIdx.x) * 4;
   const int row_in_tile = element / schedule.tile_features;
   const int row = schedule.first_row(tile) + row_in_tile;
-  const int feature = schedule.first_feature(tile) + element % schedule.tile_features;
+  const int apart = schedule.strands.count();
+  const int feature = schedule.first_feature(tile) + element % schedule.tile_features * apart;
   await_previous_kernel();
   if (first_block == last_block || row_in_tile >= schedule.tile_rows || row >= result.rows ||
       feature >= result.features)
@@ -90,7 +89,7 @@ __global__ void __launch_bounds__(kGatherThreads, 16) gather_pieces_kernel(Sched
   Vector<float, 4> sums{};
   if (result.bias != nullptr) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] = float(result.bias[min(feature + i, result.features - 1)]);
+    for (int i = 0; i < 4; ++i) sums[i] = float(result.bias[min(feature + i * apart, result.features - 1)]);
   }
   // Loads go out in batches: one at a time, each would wait for L2.
   constexpr int kBatch = 4;
@@ -103,7 +102,13 @@ __global__ void __launch_bounds__(kGatherThreads, 16) gather_pieces_kernel(Sched
 #pragma unroll
     for (int i = 0; i < 4 * kBatch; ++i) sums[i % 4] += pieces[i / 4][i % 4];
   }
-  store_floats(result.output + int64_t{row} * padded_pitch(result.features) + feature, sums);
+  const StrandedResults layout{schedule.strands, result.features};
+  T* output = result.output + int64_t{row} * layout.pitch() + layout.column(feature);
+  if (layout.pitch() % 4 == 0) return store_floats(output, sums);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (feature + i < result.features) output[i] = T(sums[i]);
+  }
 }
 
 inline void allocate_pieces(Context& context, Schedule& schedule) {

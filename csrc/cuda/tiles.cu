@@ -1,3 +1,4 @@
+#include "cuda/copy_rows.h"
 #include "cuda/tiles.cuh"
 
 namespace bnb::cuda {
@@ -19,11 +20,10 @@ struct Stretch {
   static Grid grid(int64_t rows, int64_t length) { return {unsigned(rows * ceil_div(length, kThreads)), kThreads}; }
 };
 
-template <class From, class To>
-__global__ void __launch_bounds__(kThreads)
-    pad_input_kernel(const From* input, int64_t depth, To* padded, int64_t pitch) {
+template <class T>
+__global__ void __launch_bounds__(kThreads) widen_kernel(const T* input, int64_t depth, float* padded, int64_t pitch) {
   const auto [row, column] = Stretch(pitch);
-  if (column < pitch) padded[row * pitch + column] = To(column < depth ? float(input[row * depth + column]) : 0.0F);
+  if (column < pitch) padded[row * pitch + column] = column < depth ? float(input[row * depth + column]) : 0.0F;
 }
 
 template <class T>
@@ -68,17 +68,16 @@ Tiles::Tiles(Context& context, const Gpu& gpu, const Grouped& product, DType dty
     routes = sort_routes(context, gpu, args, shape.rows);
     row_tiles = greater(row_tiles, int64_t(experts_reached(args) + 0.5));
   }
-  if (input_pitch != depth || dtype != args.dtype) {
-    const int64_t rows = args.m / args.fan;
+  const int64_t rows = args.m / args.fan;
+  if (dtype != args.dtype) {
     args.input = context.allocate(context, rows * input_pitch * size_of(dtype));
-    with_dtype(args.dtype, [&]<class From>(From) {
-      const auto pad = [&]<class To>(To) {
-        launch<pad_input_kernel<From, To>>(context, Stretch::grid(rows, input_pitch),
-                                           static_cast<const From*>(product.input.data), depth,
-                                           static_cast<To*>(args.input.data), input_pitch);
-      };
-      dtype == DType::f32 ? pad(float{}) : pad(From{});
+    with_16bit_dtype(args.dtype, [&]<class T>(T) {
+      launch<widen_kernel<T>>(context, Stretch::grid(rows, input_pitch), static_cast<const T*>(product.input.data),
+                              depth, static_cast<float*>(args.input.data), input_pitch);
     });
+  } else if (input_pitch != depth) {
+    args.input =
+        padded_copy(context, {args.input, rows, depth * size_of(dtype), {}, rows, input_pitch * size_of(dtype)});
   }
   const int64_t part_bytes = args.m * outputs * int64_t{sizeof(float)};
   split_depth = shape.stage_depth * best_split(shape.resident * gpu.multiprocessors, row_tiles * across,

@@ -138,6 +138,7 @@ constinit const Backend kUnchecked{
     .dequantize_sums = dequantize_sums,
     .product_int8 = product_int8,
     .optimizer_step = optimizer_step,
+    .copy_rows = nullptr,
     .paging = {},
 };
 

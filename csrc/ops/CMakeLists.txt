@@ -1,6 +1,7 @@
 add_library(operators MODULE
   call.cpp
   checks.cpp
+  padding.cpp
   scales.cpp
   routes.cpp
   weight_4bit.cpp

@@ -101,10 +101,6 @@ at::Tensor dense(const at::Tensor& tensor) {
   return tensor.contiguous();
 }
 
-at::Tensor aligned(const at::Tensor& tensor) {
-  return reinterpret_cast<uintptr_t>(input_buffer(tensor).data) % 16 == 0 ? tensor : tensor.clone();
-}
-
 at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
   if (!tensor.defined() || tensor.scalar_type() == dtype) return tensor;
   check_has_memory(tensor);

@@ -40,8 +40,6 @@ Buffer output_buffer(const at::Tensor& tensor);
 
 // The tensor's values in row-major order: the tensor itself, if they already are. Undefined stays undefined.
 at::Tensor dense(const at::Tensor& tensor);
-// A copy, unless the tensor starts at a multiple of 16 bytes.
-at::Tensor aligned(const at::Tensor& tensor);
 at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype);
 
 DType backend_dtype(at::ScalarType dtype);

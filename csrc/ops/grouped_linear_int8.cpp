@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "ops/linear_int8.h"
+#include "ops/padding.h"
 #include "ops/registration.h"
 #include "ops/routes.h"
 #include "ops/weight_int8.h"
@@ -27,7 +28,7 @@ at::Tensor linear_on_device(GroupedInt8Call& linear) {
   if (linear.weight.numel() == 0) return output.zero_();
 
   Call call(output.device());
-  const at::Tensor input = aligned(dense(linear.input));
+  const at::Tensor input = aligned(call, dense(linear.input));
   const at::Tensor weight = dense(linear.weight);
   const at::Tensor absmax = dense(linear.absmax);
   const RoutedProduct product(input, linear.routes, weight.sym_sizes(), linear.transposed, output);

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "ops/checks.h"
+#include "ops/padding.h"
 #include "ops/registration.h"
 #include "ops/routes.h"
 
@@ -50,7 +51,7 @@ at::Tensor linear_on_device(LinearCall& linear) {
   }
 
   Call call(output.device());
-  const at::Tensor input = aligned(dense(cast(linear.input, dtype)));
+  const at::Tensor input = aligned(call, dense(cast(linear.input, dtype)));
   const Weight4 weight = linear.weight.buffers(linear.name());
   if (linear.routes.defined()) {
     multiply_routed(call, {input, linear.routes, linear.weight.shape, linear.transposed, output}, weight);

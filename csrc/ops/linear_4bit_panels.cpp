@@ -4,6 +4,7 @@
 #include <ATen/ops/mm.h>
 
 #include "ops/linear_4bit.h"
+#include "ops/padding.h"
 
 namespace bnb::ops {
 
@@ -16,17 +17,6 @@ struct Span {
 
 at::Tensor part_of(const at::Tensor& tensor, const Span& span) {
   return span.count == tensor.size(-1) ? tensor : tensor.narrow(-1, span.first, span.count);
-}
-
-// With zeros after each row, up to `length`.
-at::Tensor padded(const at::Tensor& tensor, at::ScalarType dtype, int64_t length) {
-  if (!tensor.defined() || tensor.size(-1) == length) return cast(tensor, dtype);
-  c10::DimVector sizes(tensor.sizes());
-  sizes.back() = length;
-  at::Tensor result = at::empty(sizes, tensor.options().dtype(dtype));
-  part_of(result, {0, tensor.size(-1)}).copy_(tensor);
-  part_of(result, {tensor.size(-1), length - tensor.size(-1)}).zero_();
-  return result;
 }
 
 // Decodes the weight for some outputs into `panel`, in the weight's own order, and returns it as the GEMM's right
@@ -45,11 +35,12 @@ at::Tensor decode(Call& call, const Product4& product, const at::Tensor& panel, 
                                .picks = {},
                                .output = output_buffer(panel),
                                .output_pitch = pitch,
-                               .dtype = backend_dtype(panel.scalar_type())});
-  at::Tensor factor = product.transposed ? panel.as_strided({depth, outputs.count}, {pitch, 1})
-                                         : panel.as_strided({depth, outputs.count}, {1, pitch});
-  if (const int64_t decoded = product.transposed ? product.n : product.k; decoded < depth)
-    factor.slice(0, decoded).zero_();
+                               .dtype = backend_dtype(panel.scalar_type()),
+                               .pads = pitch > columns.count});
+  if (!product.transposed) return panel.as_strided({depth, outputs.count}, {1, pitch});
+  at::Tensor factor = panel.as_strided({depth, outputs.count}, {pitch, 1});
+  // Unlike zero_(), this kernel overlaps those around it.
+  if (product.n < depth) copy_rows(call, factor.slice(0, 0, 0), factor.slice(0, product.n));
   return factor;
 }
 
@@ -62,8 +53,8 @@ void multiply_by_panels(Call& call, const Product4& product, const Route& route,
   const int64_t panels = ceil_div(outputs * depth * size_of(route.panel_dtype), route.panel_bytes);
   const int64_t width = lesser(round_up(ceil_div(outputs, panels), 64), outputs);
 
-  const at::Tensor activations = padded(input, dtype, depth);
-  const at::Tensor shift = padded(bias, dtype, outputs);
+  const at::Tensor activations = resized(call, cast(input, dtype), product.m, depth);
+  const at::Tensor shift = bias.defined() ? resized(call, cast(bias, dtype).view({1, -1}), 1, outputs)[0] : bias;
   const bool in_place = dtype == output.scalar_type() && outputs == output.size(1);
   const at::Tensor sums = in_place ? output : at::empty({product.m, outputs}, activations.options());
   const at::Tensor panel = at::empty({width * depth}, activations.options());
@@ -78,7 +69,8 @@ void multiply_by_panels(Call& call, const Product4& product, const Route& route,
       at::mm_out(target, activations, factor);
     }
   }
-  if (!in_place) output.copy_(part_of(sums, {0, output.size(1)}));
+  if (outputs != output.size(1)) return copy_rows(call, sums, output);
+  if (!in_place) output.copy_(sums);
 }
 
 }  // namespace

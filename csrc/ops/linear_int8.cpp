@@ -1,8 +1,8 @@
 #include "ops/linear_int8.h"
 
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 
+#include "ops/padding.h"
 #include "ops/registration.h"
 #include "ops/weight_int8.h"
 
@@ -36,7 +36,7 @@ at::Tensor linear_on_device(LinearInt8Call& linear) {
               "than 2^30, but the result would have shape ", output.sizes());
 
   Call call(output.device());
-  const at::Tensor input = aligned(dense(linear.input));
+  const at::Tensor input = aligned(call, dense(linear.input));
   const at::Tensor weight = dense(linear.weight);
   const at::Tensor absmax = dense(linear.absmax);
   call->product_int8(call, {.weight = input_buffer(weight),
@@ -72,20 +72,14 @@ at::Tensor times_decoded(const at::Tensor& input, const at::Tensor& weight, cons
       find_operator<at::Tensor(const at::Tensor&, const at::Tensor&, at::ScalarType)>("bnb::dequantize_int8");
   // On most CPUs torch's fp16 product is tens of times slower than its fp32 one.
   const at::ScalarType dtype = input.is_cpu() && input.scalar_type() == at::kHalf ? at::kFloat : input.scalar_type();
-  const auto multiply = [&](const at::Tensor& rows, const at::Tensor& codes, const at::Tensor& scales) {
-    const at::Tensor decoded = decode.call(codes, scales, dtype);
-    return rows.to(dtype).matmul(transposed ? decoded.t() : decoded).to(input.scalar_type());
-  };
-  // cuBLAS is several times slower on 16-bit rows that are no multiple of 8 long, which many rows feel.
-  const int64_t down = -weight.sym_size(0).maybe_as_int().value_or(0) & 7;
-  const int64_t along = -weight.sym_size(1).maybe_as_int().value_or(0) & 7;
-  const bool few_rows =
-      input.sym_numel().maybe_as_int().value_or(INT64_MAX) <= 64 * input.sym_size(-1).maybe_as_int().value_or(0);
-  if (!input.is_cuda() || dtype == at::kFloat || down + along == 0 || few_rows) return multiply(input, weight, absmax);
+  // cuBLAS is several times slower on 16-bit rows that are no multiple of 8 long.
+  const bool pads = input.is_cuda() && dtype != at::kFloat;
+  const int64_t down = pads ? -weight.sym_size(0).maybe_as_int().value_or(0) & 7 : 0;
+  const int64_t along = pads ? -weight.sym_size(1).maybe_as_int().value_or(0) & 7 : 0;
+  const at::Tensor decoded = decode.call(grown(weight, down, along), grown(absmax.flatten(), 0, down), dtype);
   const at::Tensor whole =
-      multiply(at::constant_pad_nd(input, {0, transposed ? along : down}),
-               at::constant_pad_nd(weight, {0, along, 0, down}), at::constant_pad_nd(absmax.flatten(), {0, down}));
-  return whole.narrow_symint(-1, 0, weight.sym_size(transposed ? 0 : 1)).contiguous();
+      grown(input.to(dtype), 0, transposed ? along : down).matmul(transposed ? decoded.t() : decoded);
+  return grown(whole, 0, transposed ? -down : -along).to(input.scalar_type());
 }
 
 }  // namespace bnb::ops

@@ -1,32 +1,33 @@
 #include <ATen/ops/_int_mm.h>
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 
 #include "ops/call.h"
 #include "ops/checks.h"
+#include "ops/padding.h"
 #include "ops/registration.h"
 
 namespace bnb::ops {
 namespace {
 
-// To the sizes and alignment that cuBLASLt needs for its fast kernels.
-at::Tensor padded(const at::Tensor& matrix, int64_t rows) {
-  const int64_t more_rows = greater(rows - matrix.size(0), 0);
-  const int64_t more_columns = -matrix.size(1) & 15;
-  if (more_rows == 0 && more_columns == 0) return aligned(matrix);
-  return at::constant_pad_nd(matrix, {0, more_columns, 0, more_rows});
+// cuBLASLt's fast kernels need over 16 rows, outputs in units of 8, and aligned rows.
+void multiply_with_cublas(Call& call, const at::Tensor& input, const at::Tensor& weight, at::Tensor& sums) {
+  const int64_t depth = round_up(input.size(1), 16);
+  const at::Tensor left = aligned(call, resized(call, input, greater(input.size(0), 17), depth));
+  const at::Tensor right = aligned(call, resized(call, weight, round_up(weight.size(0), 8), depth)).t();
+  if (left.size(0) == sums.size(0) && right.size(1) == sums.size(1)) {
+    at::_int_mm_out(sums, left, right);
+  } else {
+    copy_rows(call, at::_int_mm(left, right), sums);
+  }
 }
 
-void multiply_with_torch(const at::Tensor& input, const at::Tensor& weight, at::Tensor& sums) {
-  if (input.is_mps()) {  // which has no int8 product
+void multiply_with_torch(Call& call, const at::Tensor& input, const at::Tensor& weight, at::Tensor& sums) {
+  if (input.is_cuda()) {
+    multiply_with_cublas(call, input, weight, sums);
+  } else if (input.is_mps()) {  // which has no int8 product
     sums.copy_(input.to(at::kInt).mm(weight.to(at::kInt).t()));
-  } else if (!input.is_cuda()) {
-    at::_int_mm_out(sums, input, weight.t());
-  } else if (sums.size(0) > 16 && sums.size(1) % 8 == 0) {
-    at::_int_mm_out(sums, padded(input, 0), padded(weight, 0).t());
   } else {
-    const at::Tensor whole = at::_int_mm(padded(input, 17), padded(weight, round_up(sums.size(1), 8)).t());
-    sums.copy_(whole.narrow(0, 0, sums.size(0)).narrow(1, 0, sums.size(1)));
+    at::_int_mm_out(sums, input, weight.t());
   }
 }
 
@@ -54,7 +55,7 @@ at::Tensor matmul_int8(const at::Tensor& input, const at::Tensor& weight) {
                         .sums = output_buffer(output)};
   if (call->matmul_int8 != nullptr && call->matmul_int8(call, args)) return output;
   at::Tensor sums = output.view({args.m, args.n});
-  multiply_with_torch(rows.view({args.m, args.k}), codes, sums);
+  multiply_with_torch(call, rows.view({args.m, args.k}), codes, sums);
   return output;
 }
 
