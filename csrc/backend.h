@@ -98,7 +98,7 @@ struct Dequantize4 {
   Buffer output;
   int64_t output_pitch;
   DType dtype;
-  bool pads = false;  // zeros follow each row, up to a multiple of the route's granule
+  bool pads = false;  // zeros follow each row, up to a multiple of 64; only for a route with a granule
 };
 
 struct Dequantize8 {
@@ -162,7 +162,8 @@ struct Route {
   bool fused;
   DType panel_dtype;
   int64_t panel_bytes;
-  int64_t granule = 1;  // the GEMM's sizes are padded to multiples of this; 1 unless the panels have the input's dtype
+  // The GEMM needs sizes that are multiples of this. Over 1, the panels have the input's dtype.
+  int64_t granule = 1;
 };
 
 // Gives a matrix of bytes other sizes, by cutting it or padding it with zeros. The output is aligned to 16 bytes.

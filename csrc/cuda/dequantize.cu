@@ -59,6 +59,7 @@ class Stretch {
     const int64_t start = greater(column, 0);
     margin_ = int(start - column);
     count_ = row < window.rows ? int(greater(lesser(column + kLength, window.columns) - start, 0)) : 0;
+    stored_ = window.pads && count_ > 0 ? (count_ + 63) & ~63 : count_;
     if (count_ == 0) return;
     target_ = row * window.output_pitch + start;
     const uint64_t element = window.first + picked_row(window.picks, row) * window.pitch + start;
@@ -82,10 +83,10 @@ class Stretch {
     }
   }
 
-  __device__ __forceinline__ void store(const float* values, bool pads, T* output) const {
+  __device__ __forceinline__ void store(const float* values, T* output) const {
 #pragma unroll
     for (int i = 0; i < kChunks<T>; ++i) {
-      const int count = min(end_of(i), count_) - first_of(i);
+      const int count = min(end_of(i), stored_) - first_of(i);
       if (count <= 0) return;
       Vector<float, kWidth> decoded;
 #pragma unroll
@@ -93,14 +94,18 @@ class Stretch {
         const uint32_t code = uint32_t(bits_[i] >> (64 - Codes::kBits * (j + 1))) & ((1 << Codes::kBits) - 1);
         decoded[j] = values[code] * (j < in_first_block_[i] ? scales_[i][0] : scales_[i][1]);
       }
+      if (end_of(i) > count_) {
+#pragma unroll
+        for (int j = 0; j < kWidth; ++j) decoded[j] = first_of(i) + j < count_ ? decoded[j] : 0.0F;
+      }
       T* to = output + target_ + first_of(i);
       if (count == kWidth) {
         store_floats(to, decoded);
         continue;
       }
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j) {
-        if (j < count || pads) to[j] = T(j < count ? decoded[j] : 0.0F);
+      for (int j = 0; j < kWidth - 1; ++j) {
+        if (j < count) to[j] = T(decoded[j]);
       }
     }
   }
@@ -114,6 +119,7 @@ class Stretch {
   int64_t target_;
   int margin_;  // what is cut from the first chunk
   int count_;
+  int stored_;                 // with the padding
   uint64_t bits_[kChunks<T>];  // the codes, from the top down
   int in_first_block_[kChunks<T>];
   float scales_[kChunks<T>][2];
@@ -136,7 +142,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t per_row = Stretch<T, Codes>::per_row(window);
   const Stretch<T, Codes> stretch(window, warp_in_grid() / per_row, warp_in_grid() % per_row);
   __syncthreads();
-  stretch.store(values, window.pads, output);
+  stretch.store(values, output);
 }
 
 // No chunk crosses a block, and the codes of each load as one word. If `kFlat` there is one row, of any length.
@@ -154,7 +160,7 @@ __global__ void __launch_bounds__(kThreads)
   if (kFlat && (blockIdx.x + int64_t{1}) * kChunks<T> * kThreads * kWidth > window.columns) {
     const Stretch<T, Codes> stretch(window, 0, warp_in_grid());
     __syncthreads();
-    return stretch.store(values, window.pads, output);
+    return stretch.store(values, output);
   }
 
   Bytes bytes[kChunks<T>];

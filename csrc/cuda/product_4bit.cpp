@@ -42,7 +42,7 @@ Route route_4bit(Context& context, const Product4& args) {
   const bool halves = narrow && args.m <= 128 && !args.transposed;
   return {.fused = choose(context, gpu, args) != Family::kPanels,
           .panel_dtype = narrow ? args.dtype : DType::f32,
-          .panel_bytes = halves ? greater(16 << 20, (args.n + 8) * (args.k + 8)) : 512 << 20,
+          .panel_bytes = halves ? greater(16 << 20, (args.n + 64) * (args.k + 64)) : 512 << 20,
           .granule = narrow ? 8 : 1};
 }
 

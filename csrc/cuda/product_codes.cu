@@ -28,7 +28,8 @@ bool matmul_int8(Context& context, const MatmulInt8& given) {
       (given.m > 16 && given.m > (1 << 30) / (round_up(given.n, 16) * round_up(given.k, 512))))
     return false;
   MatmulInt8 args = given;
-  if (args.k % 16 != 0 || !is_aligned(args.input, 16)) args.input = padded_codes(context, args.input, args.m, args.k);
+  if (args.k % 16 != 0 || !is_aligned(args.input, 16))
+    args.input = padded_copy(context, {args.input, args.m, args.k, {}, args.m, round_up(args.k, 16)});
   product_codes(context, args, StoreSums{static_cast<int*>(args.sums.data), args.m, args.n});
   return true;
 }

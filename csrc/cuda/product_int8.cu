@@ -87,17 +87,17 @@ struct Finish {
 
 void product_int8(Context& context, const ProductInt8& given) {
   const Gpu gpu = use_gpu(context.device);
+  const bool few_rows = given.m <= 32;
   PitchedInt8 args{given, given.k};
   if (args.k % 16 != 0) {
     const int64_t size = size_of(args.dtype);
-    args.k = round_up(given.k, 16);
+    args.k = round_up(given.k, few_rows ? 16 : 128);  // the copy engine is faster on whole cache lines
     args.input = padded_copy(context, {given.input, args.m, given.k * size, {}, args.m, args.k * size});
   }
   if (fits_resident_int8(gpu, args)) return product_int8_resident(context, gpu, args);
   const bool aligned = given.k % 16 == 0 && is_aligned(given.weight, 16);
-  const bool few_rows = given.m <= 32;
   if (!few_rows && !(aligned && (gpu.hopper || given.n % 8 == 0))) {
-    args.weight = padded_codes(context, given.weight, given.n, given.k);
+    args.weight = padded_copy(context, {given.weight, given.n, given.k, {}, round_up(given.n, 8), args.k});
     args.weight_pitch = args.k;
   }
 #ifdef BNB_HOPPER

@@ -48,8 +48,8 @@ at::Tensor decode(Call& call, const Product4& product, const at::Tensor& panel, 
 void multiply_by_panels(Call& call, const Product4& product, const Route& route, const at::Tensor& input,
                         const at::Tensor& bias, const at::Tensor& output) {
   const at::ScalarType dtype = torch_dtype(route.panel_dtype);
-  const int64_t depth = round_up(input.size(1), route.granule);
-  const int64_t outputs = round_up(output.size(1), route.granule);
+  const int64_t depth = gemm_size(input.size(1), route.granule);
+  const int64_t outputs = gemm_size(output.size(1), route.granule);
   const int64_t panels = ceil_div(outputs * depth * size_of(route.panel_dtype), route.panel_bytes);
   const int64_t width = lesser(round_up(ceil_div(outputs, panels), 64), outputs);
 

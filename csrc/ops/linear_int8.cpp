@@ -72,10 +72,12 @@ at::Tensor times_decoded(const at::Tensor& input, const at::Tensor& weight, cons
       find_operator<at::Tensor(const at::Tensor&, const at::Tensor&, at::ScalarType)>("bnb::dequantize_int8");
   // On most CPUs torch's fp16 product is tens of times slower than its fp32 one.
   const at::ScalarType dtype = input.is_cpu() && input.scalar_type() == at::kHalf ? at::kFloat : input.scalar_type();
-  // cuBLAS is several times slower on 16-bit rows that are no multiple of 8 long.
-  const bool pads = input.is_cuda() && dtype != at::kFloat;
-  const int64_t down = pads ? -weight.sym_size(0).maybe_as_int().value_or(0) & 7 : 0;
-  const int64_t along = pads ? -weight.sym_size(1).maybe_as_int().value_or(0) & 7 : 0;
+  const auto padding = [&](int64_t dimension) {
+    const int64_t size = weight.sym_size(dimension).maybe_as_int().value_or(0);
+    return gemm_size(size, input.is_cuda() && dtype != at::kFloat ? 8 : 1) - size;
+  };
+  const int64_t down = padding(0);
+  const int64_t along = padding(1);
   const at::Tensor decoded = decode.call(grown(weight, down, along), grown(absmax.flatten(), 0, down), dtype);
   const at::Tensor whole =
       grown(input.to(dtype), 0, transposed ? along : down).matmul(transposed ? decoded.t() : decoded);

@@ -11,7 +11,7 @@ namespace {
 
 // cuBLASLt's fast kernels need over 16 rows, outputs in units of 8, and aligned rows.
 void multiply_with_cublas(Call& call, const at::Tensor& input, const at::Tensor& weight, at::Tensor& sums) {
-  const int64_t depth = round_up(input.size(1), 16);
+  const int64_t depth = gemm_size(input.size(1), 16);
   const at::Tensor left = aligned(call, resized(call, input, greater(input.size(0), 17), depth));
   const at::Tensor right = aligned(call, resized(call, weight, round_up(weight.size(0), 8), depth)).t();
   if (left.size(0) == sums.size(0) && right.size(1) == sums.size(1)) {
