@@ -1,5 +1,6 @@
 #include "cuda/product_codes.cuh"
 
+#include "cuda/copy_rows.h"
 #include "cuda/kernels.h"
 
 namespace bnb::cuda {

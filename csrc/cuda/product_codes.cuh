@@ -1,7 +1,6 @@
 // The exact product of two int8 matrices on mma.sync, for few rows.
 #pragma once
 
-#include "cuda/copy_rows.h"
 #include "cuda/launch.cuh"
 #include "cuda/pending_run.cuh"
 

@@ -1,4 +1,5 @@
 // LLM.int8's product for every GPU generation: a kernel of our own for few rows, and cuBLASLt for many.
+#include "cuda/copy_rows.h"
 #include "cuda/kernels.h"
 #include "cuda/product_int8.cuh"
 

@@ -54,8 +54,10 @@ void multiply_by_panels(Call& call, const Product4& product, const Route& route,
   const int64_t width = lesser(round_up(ceil_div(outputs, panels), 64), outputs);
 
   const at::Tensor activations = resized(call, cast(input, dtype), product.m, depth);
-  const at::Tensor shift = bias.defined() ? resized(call, cast(bias, dtype).view({1, -1}), 1, outputs)[0] : bias;
-  const bool in_place = dtype == output.scalar_type() && outputs == output.size(1);
+  const bool padded = outputs != output.size(1);
+  at::Tensor shift = cast(bias, dtype);
+  if (padded && shift.defined()) shift = resized(call, shift.view({1, -1}), 1, outputs)[0];
+  const bool in_place = dtype == output.scalar_type() && !padded;
   const at::Tensor sums = in_place ? output : at::empty({product.m, outputs}, activations.options());
   const at::Tensor panel = at::empty({width * depth}, activations.options());
 
@@ -69,7 +71,7 @@ void multiply_by_panels(Call& call, const Product4& product, const Route& route,
       at::mm_out(target, activations, factor);
     }
   }
-  if (outputs != output.size(1)) return copy_rows(call, sums, output);
+  if (padded) return copy_rows(call, sums, output);
   if (!in_place) output.copy_(sums);
 }
 
