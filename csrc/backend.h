@@ -98,7 +98,7 @@ struct Dequantize4 {
   Buffer output;
   int64_t output_pitch;
   DType dtype;
-  bool pads = false;  // zeros follow each row, up to a multiple of 64; only for a route with a granule
+  bool pads = false;  // zeros fill each row, which gemm_size padded; only for a route with a granule
 };
 
 struct Dequantize8 {

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads) copy_rows_kernel(CopyRows args, int 
 
 void launch_copies(Context& context, const CopyRows& args, int count, int lead) {
   const dim3 blocks(unsigned(ceil_div(args.output_rows * args.output_pitch, 16 * kThreads)), count);
-  const bool early = use_gpu(context.device).level == kSm90;
+  const bool early = use_gpu(context.device).overlaps_kernels();
   launch<copy_rows_kernel>(context, {.blocks = blocks, .threads = kThreads, .early = early}, args, lead);
 }
 

@@ -59,7 +59,7 @@ class Stretch {
     const int64_t start = greater(column, 0);
     margin_ = int(start - column);
     count_ = row < window.rows ? int(greater(lesser(column + kLength, window.columns) - start, 0)) : 0;
-    stored_ = window.pads && count_ > 0 ? (count_ + 63) & ~63 : count_;
+    stored_ = window.pads && count_ > 0 ? int(lesser(window.output_pitch - start, kLength)) : count_;
     if (count_ == 0) return;
     target_ = row * window.output_pitch + start;
     const uint64_t element = window.first + picked_row(window.picks, row) * window.pitch + start;
@@ -197,7 +197,7 @@ void dequantize(Context& context, const Window& window, const Codes& codes, Buff
   with_dtype(dtype, [&]<class T>(T) {
     const int64_t blocks = aligned ? ceil_div(window.rows * window.columns * sizeof(T), 16 * kChunks<T> * kThreads)
                                    : ceil_div(window.rows * Stretch<T, Codes>::per_row(window), kThreads / 32);
-    const Grid grid{.blocks = unsigned(blocks), .threads = kThreads, .early = gpu.level == kSm90};
+    const Grid grid{.blocks = unsigned(blocks), .threads = kThreads, .early = gpu.overlaps_kernels()};
     auto* to = static_cast<T*>(output.data);
     if (!aligned) return launch<dequantize_any_kernel<T, Codes>>(context, grid, window, codes, to);
     if (flat) return launch<dequantize_aligned_kernel<T, Codes, true>>(context, grid, window, codes, to);

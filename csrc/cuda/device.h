@@ -15,6 +15,8 @@ struct Gpu {
   bool hopper;  // wgmma, which no later generation has
   int multiprocessors;
   int shared_bytes;  // the most that one thread block may have
+
+  bool overlaps_kernels() const { return level == kSm90; }
 };
 
 constexpr int kMaxDevices = 64;

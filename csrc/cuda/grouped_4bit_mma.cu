@@ -160,9 +160,8 @@ void grouped_4bit_mma(Context& context, const Gpu& gpu, const Grouped& args, con
   // Not early: started beside the sort, it can take half as long again.
   const Grid grid{unsigned(gpu.multiprocessors), kWarps * 32, int(sizeof(DecodeTables)) + plan.tallest * kStripBytes};
   with_format(args, weight, [&]<class F>(F) {
-    Operands<typename F::Element> operands(args, weight);
+    Operands<typename F::Element> operands(context, args, weight);
     operands.copy_cut_group(context);
-    operands.shift_input(context, args.m / args.fan);
     launch<grouped_mma_kernel<F>>(context, grid, operands, plan);
   });
 }

@@ -96,7 +96,6 @@ void multiply(Context& context, const Gpu& gpu, const Grouped& args, Operands<ty
     stored.output = results;
     stored.n = layout.pitch();
     const Routes routes = sort_routes(context, gpu, stored, tile_rows);
-    operands.shift_input(context, args.m / args.fan);
     const Buffer gathered = gather_rows(context, gpu, routes, operands.input, operands.input_rows,
                                         2 * operands.input_pitch, strands.input_copies());
     operands.input = static_cast<const T*>(gathered.data);
@@ -112,7 +111,7 @@ void multiply(Context& context, const Gpu& gpu, const Grouped& args, Operands<ty
 
 template <class Weight>
 void grouped_wgmma(Context& context, const Gpu& gpu, const Grouped& args, const Weight& weight, int tile_rows) {
-  with_format(args, weight, [&]<class F>(F) { multiply<F>(context, gpu, args, {args, weight}, tile_rows); });
+  with_format(args, weight, [&]<class F>(F) { multiply<F>(context, gpu, args, {context, args, weight}, tile_rows); });
 }
 
 template void grouped_wgmma(Context&, const Gpu&, const Grouped&, const Weight4&, int);

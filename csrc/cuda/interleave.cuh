@@ -37,14 +37,9 @@ __global__ void __launch_bounds__(kInterleaveThreads)
     if (at + i < count) results[i] = row[layout.column(feature)];
     if (++feature == layout.n) feature = 0, row += layout.pitch();
   }
-  if (at + 8 <= count) {
-    *reinterpret_cast<Vector<T, 8>*>(output + at) = results;
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < 7; ++i) {
-    if (at + i < count) output[at + i] = results[i];
-  }
+  const auto words = reinterpret_cast<const Vector<uint32_t, 4>&>(results);
+  if (at + 8 > count) return store_ragged<8>(output + at, words, int(count - at));
+  *reinterpret_cast<Vector<uint32_t, 4>*>(output + at) = words;
 }
 
 // `multiply(results)` starts the product.

@@ -60,33 +60,16 @@ struct Operands {
   uint32_t cut_group = ~0U;
   const uint4* cut_group_copy = nullptr;
 
-  Operands(const Grouped& args, const Weight4& weight) : Operands(args, weight.packed, view_of(weight.scales)) {
+  Operands(Context& context, const Grouped& args, const Weight4& weight)
+      : Operands(args, weight.packed, view_of(weight.scales)) {
     groups = k / 32;
     strands = Strands::of(k);
     group_shift = scales.block_shift - 5;
     for (int i = 0; i < 16; ++i) values[i] = T(weight.codebook->values[i]);
+    if (strands.input_copies() > 1) shift_input(context);
   }
-  Operands(const Grouped& args, const WeightInt8& weight) : Operands(args, weight.codes, {weight.absmax.data}) {}
-
-  Operands(const Grouped& args, const Buffer& codes, const ScaleView& scales)
-      : packed(static_cast<const uint8_t*>(codes.data)),
-        scales(scales),
-        input(static_cast<const T*>(args.input.data)),
-        bias(static_cast<const T*>(args.bias.data)),
-        output(static_cast<T*>(args.output.data)),
-        m(int(args.m)),
-        n(int(args.experts * args.n)),
-        k(int(args.k)),
-        input_pitch(k) {}
-
-  // Call it before each product. Where rows lead by other than multiples of 8, it makes the shifted copies.
-  void shift_input(Context& context, int64_t rows) {
-    input_rows = uint32_t(rows);
-    if (strands.input_copies() == 1) return;
-    input_pitch = uint32_t(round_up(k + 7, 8));
-    const CopyRows padding{{const_cast<T*>(input)}, rows, 2 * k, {}, rows, 2 * input_pitch};
-    input = static_cast<const T*>(padded_copy(context, padding, strands.input_copies(), 64 >> strands.shift).data);
-  }
+  Operands(Context& /*context*/, const Grouped& args, const WeightInt8& weight)
+      : Operands(args, weight.codes, {weight.absmax.data}) {}
 
   // For the mma.sync products, which read whole groups.
   void copy_cut_group(Context& context) {
@@ -98,6 +81,26 @@ struct Operands {
   }
 
   __device__ __forceinline__ float bias_at(int feature) const { return bias != nullptr ? float(bias[feature]) : 0.0F; }
+
+ private:
+  Operands(const Grouped& args, const Buffer& codes, const ScaleView& scales)
+      : packed(static_cast<const uint8_t*>(codes.data)),
+        scales(scales),
+        input(static_cast<const T*>(args.input.data)),
+        bias(static_cast<const T*>(args.bias.data)),
+        output(static_cast<T*>(args.output.data)),
+        m(int(args.m)),
+        n(int(args.experts * args.n)),
+        k(int(args.k)),
+        input_rows(uint32_t(args.m / args.fan)),
+        input_pitch(k) {}
+
+  // Rows that lead by other than multiples of 8 read shifted copies of the input.
+  void shift_input(Context& context) {
+    input_pitch = uint32_t(round_up(k + 7, 8));
+    const CopyRows padding{{const_cast<T*>(input)}, input_rows, 2 * k, {}, input_rows, 2 * input_pitch};
+    input = static_cast<const T*>(padded_copy(context, padding, strands.input_copies(), 64 >> strands.shift).data);
+  }
 };
 
 template <class F>

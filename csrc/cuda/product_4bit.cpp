@@ -24,13 +24,15 @@ Family choose(const Context& context, const Gpu& gpu, const Product4& args) {
     return general_family(context, gpu, args);
   if (!has_tensor_cores(gpu, args.dtype) || !has_strands(args.n, args.k))
     return args.m <= (args.k % 8 == 0 ? 10 : 5) ? Family::kFp32 : general_family(context, gpu, args);
-  if (gpu.hopper) {
-    // With this many rows, decoding once is a small price for cuBLAS's tiles, which need aligned outputs.
-    const int64_t most_rows = args.n % 8 != 0 ? 1 << 16 : args.n * args.k <= 8 << 20 ? 8192 : 2048;
-    const bool fused = args.k % 32 == 0 ? args.m <= most_rows : args.m <= 2048 && strands_beat_panels(gpu, args);
-    return fused ? Family::kMmaOrWgmma : Family::kPanels;
-  }
+  if (gpu.hopper) return Family::kMmaOrWgmma;
   return args.m <= 128 ? Family::kMma : Family::kPanels;
+}
+
+bool is_fused(const Gpu& gpu, Family family, const Product4& args) {
+  if (family != Family::kMmaOrWgmma) return family != Family::kPanels;
+  if (args.k % 32 != 0) return args.m <= 2048 && strands_beat_panels(gpu, args);
+  // With more rows, decoding once is a small price for cuBLAS's tiles, which need aligned outputs.
+  return args.m <= (args.n % 8 != 0 ? 1 << 16 : args.n * args.k <= 8 << 20 ? 8192 : 2048);
 }
 
 }  // namespace
@@ -40,7 +42,7 @@ Route route_4bit(Context& context, const Product4& args) {
   const bool narrow = has_tensor_cores(gpu, args.dtype);
   // Few rows are what generation has, and it should not need room for a dense weight.
   const bool halves = narrow && args.m <= 128 && !args.transposed;
-  return {.fused = choose(context, gpu, args) != Family::kPanels,
+  return {.fused = is_fused(gpu, choose(context, gpu, args), args),
           .panel_dtype = narrow ? args.dtype : DType::f32,
           .panel_bytes = halves ? greater(16 << 20, (args.n + 64) * (args.k + 64)) : 512 << 20,
           .granule = narrow ? 8 : 1};

@@ -221,13 +221,12 @@ int mma_shared_bytes(int64_t rows, int band_tiles) {
 
 template <class F, class Tile>
 void launch_mma(Context& context, const Gpu& gpu, const Product4& args, const MmaPlan& plan) {
-  Operands<typename F::Element> operands(as_grouped(args), args.weight);
+  Operands<typename F::Element> operands(context, as_grouped(args), args.weight);
   operands.copy_cut_group(context);
-  operands.shift_input(context, args.m);
   const int tiles = int(ceil_div(operands.strands.most_rows(args.n), 16));
   const Bands bands{int(ceil_div(tiles, plan.bands)), (tiles - 1) % plan.bands + 1, plan.fold_shift};
   const Grid grid{dim3(plan.bands << operands.strands.shift, unsigned(ceil_div(args.m, Tile::kRows))), Tile::kThreads,
-                  mma_shared_bytes<Tile>(args.m, bands.tiles), gpu.level == kSm90};
+                  mma_shared_bytes<Tile>(args.m, bands.tiles), gpu.overlaps_kernels()};
   launch<product_mma_kernel<F, Tile>>(context, grid, operands, bands, grid.early);
 }
 

@@ -14,8 +14,7 @@ void launch_shape(Context& context, const Gpu& gpu, const Product4& args, const 
     allocate_pieces(context, schedule);
     with_format(as_grouped(args), args.weight, [&]<class F>(F) {
       using T = typename F::Element;
-      Operands<T> operands(as_grouped(args), args.weight);
-      operands.shift_input(context, args.m);
+      const Operands<T> operands(context, as_grouped(args), args.weight);
       launch_wgmma<F, Tile>(context, operands, schedule, schedule.blocks());
       gather_pieces<T>(context, gpu, schedule, {operands.output, operands.bias, operands.m, operands.n});
     });

@@ -215,7 +215,7 @@ template <int kRows>
 void launch_rows(Context& context, const Gpu& gpu, const PitchedInt8& args) {
   const Layout layout(args);
   const Grid grid{unsigned(lesser(ceil_div(args.n, 16), gpu.multiprocessors)), kThreads, layout.end,
-                  gpu.level == kSm90};
+                  gpu.overlaps_kernels()};
   with_dtype(args.dtype, [&]<class T>(T) {
     if (args.weight_pitch == args.k && is_aligned(args.weight, 16))
       return launch<product_resident_kernel<T, kRows, false>>(context, grid, args, layout);

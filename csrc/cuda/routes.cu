@@ -112,7 +112,7 @@ Routes sort_routes(Context& context, const Gpu& gpu, const Grouped& args, int ti
                           static_cast<uint16_t*>(args.output.data),
                           (args.transposed ? args.k : args.n) * size_of(args.dtype) / 2};
   const Grid grid{
-      .blocks = unsigned(1 + ceil_div(args.m, kSortThreads)), .threads = kSortThreads, .early = gpu.level == kSm90};
+      .blocks = unsigned(1 + ceil_div(args.m, kSortThreads)), .threads = kSortThreads, .early = gpu.overlaps_kernels()};
   launch<sort_routes_kernel>(context, grid, unsorted, routes);
   return routes;
 }
@@ -123,7 +123,7 @@ Buffer gather_rows(Context& context, const Gpu& gpu, const Routes& routes, const
   const Buffer gathered = context.allocate(context, copies * slots * row_bytes);
   const Grid grid{.blocks = dim3(unsigned(slots / kGatherWarps), copies),
                   .threads = kGatherWarps * 32,
-                  .early = gpu.level == kSm90};
+                  .early = gpu.overlaps_kernels()};
   launch<gather_rows_kernel>(context, grid, routes, static_cast<const uint4*>(input),
                              static_cast<uint4*>(gathered.data), rows, row_bytes / 16);
   return gathered;

@@ -83,7 +83,7 @@ void fill_rows(Context& context, const Arguments& args) {
   const int64_t stretches = ceil_div(args.columns, 32 * kChunks * kWidth);
   const Grid grid{.blocks = unsigned(ceil_div(args.rows * stretches, kThreads / 32)),
                   .threads = kThreads,
-                  .early = gpu.level == kSm90};
+                  .early = gpu.overlaps_kernels()};
   with_dtype(args.dtype, [&]<class T>(T) {
     launch<fill_rows_kernel<T, Row, kWidth, kChunks, Arguments>>(context, grid, args, stretches);
   });

@@ -123,8 +123,8 @@ void gather_pieces(Context& context, const Gpu& gpu, const Schedule& schedule, c
   if (!schedule.shares_tiles()) return;
   const int64_t elements = lesser(schedule.tile_rows, result.rows) * schedule.tile_features;
   const dim3 blocks(schedule.tiles, unsigned(ceil_div(elements, 4 * kGatherThreads)));
-  launch<gather_pieces_kernel<T>>(context, {.blocks = blocks, .threads = kGatherThreads, .early = gpu.level == kSm90},
-                                  schedule, result);
+  launch<gather_pieces_kernel<T>>(
+      context, {.blocks = blocks, .threads = kGatherThreads, .early = gpu.overlaps_kernels()}, schedule, result);
 }
 
 }  // namespace bnb::cuda
