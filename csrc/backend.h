@@ -16,7 +16,7 @@
 namespace bnb {
 
 // Raise it with every change to this file.
-constexpr int kBackendVersion = 4;
+constexpr int kBackendVersion = 5;
 
 enum class DType : int32_t { f32, f16, bf16 };
 
@@ -188,6 +188,17 @@ struct QuantizeRows {
   Buffer outlier_columns;  // a bool for each column
 };
 
+// The same with one absmax a column. Only the outliers themselves get code 0.
+struct QuantizeColumns {
+  Buffer input;
+  DType dtype;
+  int64_t rows;
+  int64_t columns;
+  float threshold;
+  Buffer codes;
+  Buffer absmax;
+};
+
 struct DequantizeRows {
   Buffer codes;
   Buffer absmax;
@@ -287,6 +298,7 @@ struct Backend {
   void (*grouped_4bit)(Context&, const Grouped&, const Weight4&);
   void (*grouped_int8)(Context&, const Grouped&, const WeightInt8&);  // which leaves the input unquantized
   void (*quantize_rows)(Context&, const QuantizeRows&);
+  void (*quantize_columns)(Context&, const QuantizeColumns&);
   void (*dequantize_rows)(Context&, const DequantizeRows&);
   // It may be null, or return false, which leaves the product to torch.
   bool (*matmul_int8)(Context&, const MatmulInt8&);

@@ -29,6 +29,9 @@ def codecs():
         F.dequantize_4bit(*F.quantize_fp4(values[1:], blocksize=blocksize))
         F.quantize_nf4(values[:20_001], blocksize=blocksize, scale_search=True)
         F.dequantize_blockwise(*F.quantize_blockwise(values, blocksize=blocksize))
+    for dtype, (rows, columns) in itertools.product(FLOATS, ((77, 3), (301, 1027), (5, 4096), (70, 33_003))):
+        F.int8_double_quant(randn(rows, columns, dtype=dtype))
+        F.int8_double_quant(randn(rows * columns + 1, dtype=dtype)[1:].view(rows, columns))
     for kind, width in itertools.product((bnb_ops.nn.EmbeddingNF4, bnb_ops.nn.Embedding8bit), (75, 2048)):
         kind(9, width).to(device)(torch.tensor([8, 0, 3, 8, 1], device=device))
 

@@ -63,6 +63,7 @@ def examples(device, nested):
         "embedding_4bit": ((torch.tensor([[3, 47, 3]], device=device),), {**weight, "dtype": torch.float16}),
         "embedding_int8": ((torch.tensor([[3, 0, 3]], device=device), *int8, torch.float16), {}),
         "quantize_int8": ((values, 2.0), {}),
+        "quantize_int8_columns": ((values, 2.0), {}),
         "dequantize_int8": ((*int8, torch.float16), {}),
         "matmul_int8": ((int8[0][:3], int8[0]), {}),
         "dequantize_sums": ((int8[0].int(), int8[1], code[:77], torch.float16, code[:77] if nested else None), {}),

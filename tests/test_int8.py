@@ -143,14 +143,35 @@ def test_gradients_through_ragged_weights(device, batch, n, k):
     close(torch.autograd.grad(first, grad, x)[0], x.double() @ decoded.t())
 
 
-@pytest.mark.parametrize("shape", [(0, 5), (5,), (2, 3, 40), (3000, 700)])
-@pytest.mark.parametrize("threshold", [0.0, 3.0])
-def test_quantizing_columns(device, shape, threshold):
+@given(rows, sizes, shares, st.sampled_from([0.0, 6.0]), st.sampled_from(FLOATS), layouts)
+def test_quantizing_columns(capped, m, k, share, threshold, dtype, layout):
+    x = activations(m, k, int(share * k), capped, dtype)
+    x[:, k // 2] *= k % 2
+    codes, absmax = ops.quantize_int8_columns(layout(x), threshold)
+    usual = x.where(x.abs() < (threshold or torch.inf), 0).cpu()
+    assert all(map(same_bits, (codes.t(), absmax), reference.quantize_int8(usual.t())))
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (5,), (2, 3, 40), (3000, 700), (70, 70_003), (2, 140_001), (90_000, 3)])
+def test_quantizing_any_shape_both_ways(device, shape):
     x = torch.randn(shape, device=device, dtype=torch.float16)
-    _, codes, _, absmax, _ = F.int8_double_quant(x, threshold=threshold)
-    usual = x.float().where(x.abs() < (threshold or torch.inf), 0)
-    assert torch.equal(absmax, torch.cat([usual.view(-1, shape[-1]), x.new_zeros(1, shape[-1])]).abs().amax(0))
-    assert ((codes * absmax / 127 - usual).abs() <= absmax / 127 * 0.5001).all()
+    row_codes, column_codes, row_absmax, column_absmax, _ = F.int8_double_quant(x)
+    matrix = x.view(-1, shape[-1]).cpu()
+    assert row_codes.shape == column_codes.shape == shape
+    assert all(map(same_bits, (row_codes.view_as(matrix), row_absmax), reference.quantize_int8(matrix)))
+    # A row of zeros changes no scale, and gives an empty matrix some.
+    codes, absmax, _ = reference.quantize_int8(torch.nn.functional.pad(matrix.t(), (0, 1)))
+    assert same_bits(column_codes.view_as(matrix), codes[:, :-1].t())
+    assert same_bits(column_absmax, absmax)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_non_finite_value_spoils_the_scales_of_its_row_and_column(capped, poison):
+    for column in (0, 40, 74):
+        x = torch.randn(70, 75, device=capped)
+        x[3, column] = poison
+        _, _, of_rows, of_columns, _ = F.int8_double_quant(x)
+        assert [(~scales.isfinite()).nonzero().item() for scales in (of_rows, of_columns)] == [3, column]
 
 
 def test_autocast(device):

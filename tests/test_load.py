@@ -42,6 +42,11 @@ def test_tensors_past_two_to_the_31(device, rows):
     assert error(torch.ops.bnb.linear_int8(x, codes, absmax)[:, ends], torch.ops.bnb.linear_int8(x, *small)) < 0.01
     del codes
 
+    codes, absmax = torch.ops.bnb.quantize_int8_columns(weight)
+    small = torch.ops.bnb.quantize_int8_columns(weight[:, -3:])
+    assert all(map(same_bits, (codes[:, -3:], absmax[-3:]), small))
+    del codes
+
     assert same_bits(
         F.dequantize_blockwise(*F.quantize_blockwise(weight))[ends], F.dequantize_blockwise(*F.quantize_blockwise(part))
     )

@@ -1,8 +1,6 @@
 """LLM.int8: codes scaled by row, with the input's outlier columns kept in floating point."""
 
 from dataclasses import dataclass
-from functools import reduce
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -75,33 +73,10 @@ def int8_double_quant(
     """Codes scaled by row and by column, the absmax of each, and the outlier columns."""
     if any(buffer is not None for buffer in (col_stats, row_stats, out_col, out_row)):
         raise ValueError("col_stats, row_stats, out_col and out_row must be None")
+    # The columns come first, since listing the outliers waits for the device.
+    column_codes, column_absmax = torch.ops.bnb.quantize_int8_columns.default(A, threshold)
     row_codes, row_absmax, outliers = int8_vectorwise_quant(A, threshold)
-    A = A.detach() if A.requires_grad else A
-    column_codes, column_absmax = _quantize_columns(A if A.dim() == 2 else A.unsqueeze(0).flatten(0, -2), threshold)
-    return row_codes, column_codes.view(A.shape), row_absmax, column_absmax, outliers
-
-
-def _column_absmax(matrix: Tensor) -> Tensor:
-    if matrix.is_cuda:  # one kernel there, but a slow one on the CPU
-        return cast(Tensor, torch.linalg.vector_norm(matrix, torch.inf, 0, dtype=torch.float32))
-    return matrix.abs().amax(0).float()
-
-
-def _quantize_columns(matrix: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
-    """Transposing twice, for the operator, would take twice as long."""
-    codes = torch.empty_like(matrix, dtype=torch.int8, memory_format=torch.contiguous_format)
-    if matrix.numel() == 0:
-        return codes, matrix.sum(0).float()
-    usual = matrix.masked_fill(matrix.abs() >= threshold, 0) if threshold > 0 else matrix
-    slabs, slabs_of_codes = [usual], [codes]
-    if matrix.is_cpu and not torch.compiler.is_compiling():  # temporaries of a slab stay in the cache
-        height = 2**18 * torch.get_num_threads() // matrix.shape[1] + 1
-        slabs, slabs_of_codes = list(usual.split(height)), list(codes.split(height))
-    absmax = reduce(torch.maximum, map(_column_absmax, slabs))
-    step = (absmax / 127).clamp_min_(2.0**-126)
-    for slab, its_codes in zip(slabs, slabs_of_codes, strict=True):
-        its_codes.copy_((slab / step).round_())
-    return codes, absmax
+    return row_codes, column_codes, row_absmax, column_absmax, outliers
 
 
 def int8_linear_matmul(A: Tensor, B: Tensor, out: Tensor | None = None, dtype: torch.dtype = torch.int32) -> Tensor:

@@ -251,6 +251,14 @@ void quantize_rows(Bench& bench, DType dtype) {
   data.record_codes("outlier columns", args.outlier_columns, 1'100);
 }
 
+void quantize_columns(Bench& bench, DType dtype) {
+  Data data(bench, dtype);
+  const QuantizeColumns args{data.elements(5'250), dtype, 70, 75, 1.95F, data.bytes(5'250), data.magnitudes(75)};
+  bench.backend.quantize_columns(bench.context, args);
+  data.record_codes("int8 codes by column", args.codes, 5'250);
+  data.record("int8 scales by column", args.absmax, 75, DType::f32);
+}
+
 void dequantize_rows(Bench& bench, DType dtype) {
   Data data(bench, dtype);
   const DequantizeRows args{data.bytes(5'500),

@@ -82,6 +82,11 @@ void quantize_rows(Context& context, const QuantizeRows& args) {
   run<&Kernels::quantize_rows>(context, args);
 }
 
+void quantize_columns(Context& context, const QuantizeColumns& args) {
+  ask_for_huge_pages(args.codes, args.rows * args.columns);
+  run<&Kernels::quantize_columns>(context, args);
+}
+
 void dequantize_rows(Context& context, const DequantizeRows& args) {
   ask_for_huge_pages(args.output, args.rows * args.columns * size_of(args.dtype));
   run<&Kernels::dequantize_rows>(context, args);
@@ -144,6 +149,7 @@ constexpr Backend kBackend{
     .grouped_4bit = nullptr,
     .grouped_int8 = nullptr,
     .quantize_rows = quantize_rows,
+    .quantize_columns = quantize_columns,
     .dequantize_rows = dequantize_rows,
     .matmul_int8 = nullptr,
     .dequantize_sums = dequantize_sums,

@@ -17,6 +17,7 @@ struct Kernels {
   decltype(Backend::dequantize_8bit) dequantize_8bit;
   decltype(Backend::product_4bit) product_4bit;
   decltype(Backend::quantize_rows) quantize_rows;
+  decltype(Backend::quantize_columns) quantize_columns;
   decltype(Backend::dequantize_rows) dequantize_rows;
   decltype(Backend::dequantize_sums) dequantize_sums;
   decltype(Backend::optimizer_step) optimizer_step;

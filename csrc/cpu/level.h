@@ -1,6 +1,7 @@
 // Compiles every kernel for one vector type.
 #pragma once
 
+#include "cpu/columns_int8.h"
 #include "cpu/dequantize.h"
 #include "cpu/kernels.h"
 #include "cpu/optimizer.h"
@@ -13,8 +14,8 @@ namespace {
 
 template <class V>
 constexpr Kernels kernels_for() {
-  return {quantize_4bit<V>, quantize_8bit<V>,   dequantize_4bit<V>, dequantize_8bit<V>, product_4bit<V>,
-          quantize_rows<V>, dequantize_rows<V>, dequantize_sums<V>, optimizer_step<V>};
+  return {quantize_4bit<V>, quantize_8bit<V>,    dequantize_4bit<V>, dequantize_8bit<V>, product_4bit<V>,
+          quantize_rows<V>, quantize_columns<V>, dequantize_rows<V>, dequantize_sums<V>, optimizer_step<V>};
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ float quantize_row(const T* input, int64_t columns, float limit, const uint8_t* 
     const int64_t count = lesser(kRowPiece, columns - first);
     load_floats<V>(input + first, count, values);
     for (int64_t i = 0; i < count; ++i) {
-      const uint32_t bits = magnitude_bits(values[i]) & (is_outlier(values[i], limit) ? 0 : ~0U);
+      const uint32_t bits = magnitude_bits(unless_outlier(values[i], limit));
       largest = bits > largest ? bits : largest;
     }
   }

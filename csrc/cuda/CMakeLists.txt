@@ -58,7 +58,9 @@ add_library(kernels_cuda MODULE
   tiles_fp32.cu
   tiles_mma.cu
   routes.cu
-  rows_int8.cu
+  quantize_rows.cu
+  quantize_columns.cu
+  dequantize_int8.cu
   product_codes.cu
   product_int8.cu
   product_int8_resident.cu

@@ -17,6 +17,7 @@ const bnb::Backend* bnb_backend() {
       .grouped_4bit = grouped_4bit,
       .grouped_int8 = grouped_int8,
       .quantize_rows = quantize_rows,
+      .quantize_columns = quantize_columns,
       .dequantize_rows = dequantize_rows,
       .matmul_int8 = matmul_int8,
       .dequantize_sums = dequantize_sums,

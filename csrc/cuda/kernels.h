@@ -14,6 +14,7 @@ void product_4bit(Context& context, const Product4& args);
 void grouped_4bit(Context& context, const Grouped& args, const Weight4& weight);
 void grouped_int8(Context& context, const Grouped& args, const WeightInt8& weight);
 void quantize_rows(Context& context, const QuantizeRows& args);
+void quantize_columns(Context& context, const QuantizeColumns& args);
 void dequantize_rows(Context& context, const DequantizeRows& args);
 bool matmul_int8(Context& context, const MatmulInt8& args);
 void dequantize_sums(Context& context, const DequantizeSums& args);

@@ -12,7 +12,7 @@ namespace bnb::cuda {
 
 struct Grid {
   dim3 blocks;
-  int threads;
+  dim3 threads;
   int shared_bytes = 0;
   // The kernel may start before the one ahead of it ends, and calls await_previous_kernel().
   bool early = false;
@@ -33,7 +33,7 @@ void launch(const Context& context, const Grid& grid, const Arguments&... argume
                                             : cudaLaunchAttributeCooperative};
   (grid.early ? mode.val.programmaticStreamSerializationAllowed : mode.val.cooperative) = 1;
   const cudaLaunchConfig_t config{grid.blocks,
-                                  dim3(grid.threads),
+                                  grid.threads,
                                   size_t(grid.shared_bytes),
                                   static_cast<cudaStream_t>(context.stream),
                                   &mode,

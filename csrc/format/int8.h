@@ -27,4 +27,9 @@ BNB_FORMAT float outlier_limit(float threshold) { return threshold > 0 ? thresho
 
 BNB_FORMAT bool is_outlier(float value, float limit) { return fabsf(value) >= limit; }
 
+// With a mask, since compilers vectorize no choice between floats.
+BNB_FORMAT float unless_outlier(float value, float limit) {
+  return float_of(bits_of(value) & (is_outlier(value, limit) ? 0U : ~0U));
+}
+
 }  // namespace bnb

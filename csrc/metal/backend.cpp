@@ -67,6 +67,11 @@ void quantize_rows(Context& /*context*/, const QuantizeRows& args) {
   launch("quantize_rows", args.dtype, args.rows, args.input, args.outlier_columns, args.codes, args.absmax, sizes);
 }
 
+void quantize_columns(Context& /*context*/, const QuantizeColumns& args) {
+  launch("quantize_columns", args.dtype, ceil_div(args.columns, kSimdLanes), args.input, args.codes, args.absmax,
+         RowArguments{args.rows, args.columns, args.threshold});
+}
+
 void dequantize_rows(Context& /*context*/, const DequantizeRows& args) {
   launch("dequantize_rows", args.dtype, args.rows, args.codes, args.absmax, args.picks, args.output,
          RowArguments{args.rows, args.columns, 0});
@@ -133,6 +138,7 @@ constinit const Backend kUnchecked{
     .grouped_4bit = grouped_4bit,
     .grouped_int8 = grouped_int8,
     .quantize_rows = quantize_rows,
+    .quantize_columns = quantize_columns,
     .dequantize_rows = dequantize_rows,
     .matmul_int8 = nullptr,
     .dequantize_sums = dequantize_sums,

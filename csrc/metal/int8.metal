@@ -30,6 +30,24 @@ kernel void quantize_rows(const device Element* input, const device uint8_t* out
   }
 }
 
+// A lane has one column.
+kernel void quantize_columns(const device Element* input, device uint8_t* codes, device float* absmax,
+                             const constant RowArguments& args, TASK_PARAMETERS) {
+  const int64_t column = TASK * kSimdLanes + lane;
+  if (column >= args.columns) return;
+  const int64_t count = args.rows * args.columns;
+  const float limit = outlier_limit(args.threshold);
+  uint32_t largest = 0;
+  for (int64_t i = column; i < count; i += args.columns) {
+    largest = larger_magnitude(largest, unless_outlier(widen(input[i]), limit));
+  }
+  absmax[column] = float_of(largest);
+  const float multiplier = int8_multiplier(float_of(largest));
+  for (int64_t i = column; i < count; i += args.columns) {
+    codes[i] = uint8_t(int8_code_bits(unless_outlier(widen(input[i]), limit), multiplier));
+  }
+}
+
 kernel void dequantize_rows(const device int8_t* codes, const device float* absmax, PICK_PARAMETERS,
                             device Element* output, const constant RowArguments& args, TASK_PARAMETERS) {
   const int64_t source = picked_row(picks, limit, TASK);

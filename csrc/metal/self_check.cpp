@@ -63,6 +63,7 @@ Backend with_checks() {
   BNB_CHECKED(grouped_4bit);
   BNB_CHECKED(grouped_int8);
   BNB_CHECKED(quantize_rows);
+  BNB_CHECKED(quantize_columns);
   BNB_CHECKED(dequantize_rows);
   BNB_CHECKED(dequantize_sums);
   BNB_CHECKED(product_int8);

@@ -7,6 +7,11 @@
 namespace bnb::ops {
 namespace {
 
+void check_extent(const char* op, const at::Tensor& input) {
+  TORCH_CHECK(input.size(-1) < 1 << 30 && input.numel() / input.size(-1) < 1 << 30, op,
+              ": rows and columns must each be fewer than 2^30, but the input has shape ", input.sizes());
+}
+
 std::tuple<at::Tensor, at::Tensor, at::Tensor> quantize_int8(const at::Tensor& input, double threshold) {
   constexpr const char* op = "bnb::quantize_int8";
   check_float(op, "input", input.scalar_type());
@@ -16,8 +21,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> quantize_int8(const at::Tensor& i
   const at::Tensor outliers = at::empty_symint({input.sym_size(-1)}, input.options().dtype(at::kBool));
   if (input.is_meta()) return {codes, absmax, outliers};
   if (input.numel() == 0) return {codes, absmax.zero_(), outliers.zero_()};
-  TORCH_CHECK(input.size(-1) < 1 << 30 && absmax.numel() < 1 << 30, op,
-              ": rows and columns must each be fewer than 2^30, but the input has shape ", input.sizes());
+  check_extent(op, input);
   TORCH_CHECK(threshold == 0 || input.size(-1) < kMaxInt8Depth, op, ": with a threshold there must be fewer than ",
               kMaxInt8Depth, " columns, but the input has shape ", input.sizes());
 
@@ -34,10 +38,36 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> quantize_int8(const at::Tensor& i
   return {codes, absmax, outliers};
 }
 
+std::tuple<at::Tensor, at::Tensor> quantize_int8_columns(const at::Tensor& input, double threshold) {
+  constexpr const char* op = "bnb::quantize_int8_columns";
+  check_float(op, "input", input.scalar_type());
+  check_threshold(op, threshold);
+  TORCH_CHECK(input.dim() > 0, op, ": input must have at least one dimension");
+  const at::Tensor absmax = at::empty_symint({input.sym_size(-1)}, input.options().dtype(at::kFloat));
+  const at::Tensor codes = at::empty_symint(input.sym_sizes(), input.options().dtype(at::kChar));
+  if (input.is_meta()) return {codes, absmax};
+  if (input.numel() == 0) return {codes, absmax.zero_()};
+  check_extent(op, input);
+
+  Call call(input.device());
+  const at::Tensor values = dense(input);
+  call->quantize_columns(call, {.input = input_buffer(values),
+                                .dtype = backend_dtype(input.scalar_type()),
+                                .rows = input.numel() / input.size(-1),
+                                .columns = input.size(-1),
+                                .threshold = static_cast<float>(threshold),
+                                .codes = output_buffer(codes),
+                                .absmax = output_buffer(absmax)});
+  return {codes, absmax};
+}
+
 TORCH_LIBRARY_FRAGMENT(bnb, library) {
   library.def("quantize_int8(Tensor input, float threshold=0.) -> (Tensor codes, Tensor absmax, Tensor outliers)",
               {at::Tag::pt2_compliant_tag});
   register_without_gradient(library, "quantize_int8", TORCH_FN(quantize_int8));
+  library.def("quantize_int8_columns(Tensor input, float threshold=0.) -> (Tensor codes, Tensor absmax)",
+              {at::Tag::pt2_compliant_tag});
+  register_without_gradient(library, "quantize_int8_columns", TORCH_FN(quantize_int8_columns));
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
-// A matrix to and from int8 codes with one scale a row.
+// int8 codes, and int32 sums of their products, to floats.
 #include "cuda/kernels.h"
+#include "cuda/launch.cuh"
 #include "cuda/picks.cuh"
-#include "cuda/rows_int8.cuh"
+#include "cuda/vectors.cuh"
 
 namespace bnb::cuda {
 namespace {
@@ -90,19 +91,6 @@ void fill_rows(Context& context, const Arguments& args) {
 }
 
 }  // namespace
-
-void quantize_rows(Context& context, const QuantizeRows& args) {
-  const Gpu gpu = use_gpu(context.device);
-  with_dtype(args.dtype, [&]<class T>(T) {
-    RowQuantizer<T> quantizer(args.input, args.rows, args.columns, args.threshold,
-                              gpu.multiprocessors * kRowQuantizerThreads / 32);
-    quantizer.result = {.codes = static_cast<int8_t*>(args.codes.data),
-                        .absmax = static_cast<float*>(args.absmax.data),
-                        .outlier_columns = static_cast<bool*>(args.outlier_columns.data)};
-    allocate_parts(context, [&](const auto& take) { quantizer.place_scratch(take); });
-    launch_row_quantizer(context, gpu, quantizer);
-  });
-}
 
 void dequantize_rows(Context& context, const DequantizeRows& args) {
   if (args.columns % 8 != 0 || !is_aligned(args.codes, 8)) return fill_rows<RowOfCodes, 1, 16>(context, args);
