@@ -1,5 +1,6 @@
 """LLM.int8's operators and functions."""
 
+import math
 from functools import partial
 
 import pytest
@@ -153,8 +154,9 @@ def test_quantizing_columns(capped, m, k, share, threshold, dtype, layout):
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (5,), (2, 3, 40), (3000, 700), (70, 70_003), (2, 140_001), (90_000, 3)])
-def test_quantizing_any_shape_both_ways(device, shape):
-    x = torch.randn(shape, device=device, dtype=torch.float16)
+@pytest.mark.parametrize("shift", [0, 1, 2])
+def test_quantizing_any_shape_both_ways(device, shape, shift):
+    x = torch.randn(shift + math.prod(shape), device=device, dtype=torch.float16)[shift:].view(shape)
     row_codes, column_codes, row_absmax, column_absmax, _ = F.int8_double_quant(x)
     matrix = x.view(-1, shape[-1]).cpu()
     assert row_codes.shape == column_codes.shape == shape

@@ -1,10 +1,12 @@
 // A matrix to int8 codes with one scale a column. A task takes a piece of the columns in a group of rows.
 #pragma once
 
-#include "cpu/rows_int8.h"
+#include "cpu/simd_scalar.h"
 
 namespace bnb::cpu {
 namespace {
+
+constexpr int64_t kColumnPiece = 4096;  // shorter runs defeat the prefetcher
 
 struct Patch {
   int64_t group;
@@ -18,7 +20,7 @@ template <class V, class T>
 void find_largest(const QuantizeColumns& args, const Patch& patch, uint32_t* __restrict largest) {
   const float limit = outlier_limit(args.threshold);
   const int64_t count = patch.count;
-  float values[kRowPiece];
+  float values[kColumnPiece];
   memset(largest, 0, count * sizeof(uint32_t));
   for (int64_t row = patch.first_row; row < patch.end_row; ++row) {
     load_floats<V>(static_cast<const T*>(args.input.data) + row * args.columns + patch.first, count, values);
@@ -33,8 +35,8 @@ template <class V, class T>
 void encode_patch(const QuantizeColumns& args, const Patch& patch, const uint32_t* of_groups, int64_t groups) {
   const float limit = outlier_limit(args.threshold);
   const int64_t count = patch.count;
-  float multipliers[kRowPiece];
-  float values[kRowPiece];
+  float multipliers[kColumnPiece];
+  float values[kColumnPiece];
   for (int64_t i = 0; i < count; ++i) {
     uint32_t largest = 0;
     for (int64_t group = 0; group < groups; ++group)
@@ -53,17 +55,17 @@ void encode_patch(const QuantizeColumns& args, const Patch& patch, const uint32_
 
 template <class V>
 void quantize_columns(Context& context, const QuantizeColumns& args) {
-  const int64_t pieces = ceil_div(args.columns, kRowPiece);
+  const int64_t pieces = ceil_div(args.columns, kColumnPiece);
   const int64_t height = greater(ceil_div(args.rows, context.threads), 64);
   const int64_t groups = ceil_div(args.rows, height);
   const auto for_each_patch = [&](const auto& body) {
-    const int64_t grain = kElementsPerTask / (lesser(height, args.rows) * lesser(kRowPiece, args.columns));
+    const int64_t grain = kElementsPerTask / (lesser(height, args.rows) * lesser(kColumnPiece, args.columns));
     parallel_for(context, groups * pieces, grain, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
         const int64_t group = i / pieces;
-        const int64_t first = i % pieces * kRowPiece;
+        const int64_t first = i % pieces * kColumnPiece;
         body(Patch{group, group * height, lesser((group + 1) * height, args.rows), first,
-                   lesser(kRowPiece, args.columns - first)});
+                   lesser(kColumnPiece, args.columns - first)});
       }
     });
   };

@@ -13,11 +13,18 @@ __device__ __forceinline__ EightValues<T> load_eight(const T* from) {
   EightValues<T> words;
   if constexpr (kAligned) {
     words = *reinterpret_cast<const EightValues<T>*>(from);
-  } else {
-    T values[8];
+  } else if constexpr (sizeof(T) == 4) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = from[i];
-    memcpy(&words, values, sizeof(words));
+    for (int i = 0; i < 8; ++i) words.words[i] = bits_of(from[i]);
+  } else {
+    // Three aligned pairs, with the two other elements after them or one on each side.
+    const unsigned odd = reinterpret_cast<uintptr_t>(from) / 2 % 2;
+    const auto* singles = reinterpret_cast<const uint16_t*>(from);
+    const auto* pairs = reinterpret_cast<const uint32_t*>(from + odd);
+    const uint32_t ends = singles[7] << 16 | singles[odd ? 0 : 6];
+    const uint32_t padded[5] = {ends << 16, pairs[0], pairs[1], pairs[2], odd ? ends >> 16 : ends};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words.words[i] = __funnelshift_l(padded[i], padded[i + 1], 16 * odd);
   }
   return words;
 }
@@ -99,7 +106,7 @@ void quantize_each_row(Context& context, const Gpu& gpu, const QuantizeRows& arg
 void quantize_rows(Context& context, const QuantizeRows& args) {
   const Gpu gpu = use_gpu(context.device);
   // A few long rows would leave most multiprocessors idle.
-  const bool singly = args.columns <= 8 * kHeld * kMostThreads || 2 * args.rows >= gpu.multiprocessors;
+  const bool singly = args.columns <= 1 << 17 || 4 * args.rows >= gpu.multiprocessors;
   with_dtype(args.dtype, [&]<class T>(T) {
     if (args.threshold == 0 && singly) return quantize_each_row<T>(context, gpu, args);
     RowQuantizer<T> quantizer(args.input, args.rows, args.columns, args.threshold,
