@@ -54,14 +54,16 @@ __global__ void __launch_bounds__(kThreads) column_codes_kernel(Columns<T> matri
   await_previous_kernel();
   if (thread >= matrix.stride) return;
   const float multiplier = int8_multiplier(absmax[thread % matrix.columns]);
-  matrix.for_each(thread, [&](int64_t index, float value) { codes[index] = int8_t(int8_code_bits(value, multiplier)); });
+  matrix.for_each(thread,
+                  [&](int64_t index, float value) { codes[index] = int8_t(int8_code_bits(value, multiplier)); });
 }
 
 }  // namespace
 
 void quantize_columns(Context& context, const QuantizeColumns& args) {
   const Gpu gpu = use_gpu(context.device);
-  const int64_t rows_at_once = lesser(ceil_div(args.rows, kBatch), greater(gpu.multiprocessors * 1024 / args.columns, 1));
+  const int64_t rows_at_once =
+      lesser(ceil_div(args.rows, kBatch), greater(gpu.multiprocessors * 1024 / args.columns, 1));
   const int64_t stride = rows_at_once * args.columns;
   const auto blocks = unsigned(ceil_div(stride, kThreads));
   check(cudaMemsetAsync(args.absmax.data, 0, args.columns * sizeof(float), static_cast<cudaStream_t>(context.stream)),
