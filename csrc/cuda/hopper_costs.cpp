@@ -22,8 +22,8 @@ double wgmma_time(const Product4& args, const WgmmaShape& shape, int64_t tiles, 
   double time = 1.7 + std::max({times(block_steps, step_time(shape)), 1.5 * memory_time(args), from_l2});
   if (args.k % 32 != 0) {
     // Strands read the input across cache lines, and their results are interleaved afterwards.
-    const double slowing = times(lesser(args.m, 128), args.k % 8 == 0 ? 0.3 : 0.8) / 128;
-    time += (time - 1.7) * slowing + 1 + times(args.m * args.n, 4 / 3.0e6);
+    const double slowing = times(lesser(args.m, 128), args.k % 8 == 0 ? 0.19 : 0.57) / 128;
+    time += (time - 1.7) * slowing + 2.5 + times(args.m * args.n, 2.6e-6);
   }
   if (block_steps % steps == 0) return time;
   const int64_t pieces = ceil_div(tiles * steps, block_steps) + (steps % block_steps != 0 ? tiles : 0);
@@ -86,11 +86,11 @@ double mma_time(const Gpu& gpu, const Product4& args, const MmaPlan& plan) {
   const int64_t band_tiles = ceil_div(ceil_div(strands.most_rows(args.n), 16), plan.bands);
   const int64_t waves =
       ceil_div(int64_t{plan.bands} * strands.count() * ceil_div(args.m, plan.tile_rows), gpu.multiprocessors);
-  const double decoding = times(waves * steps * band_tiles, 0.082);
+  const double decoding = times(waves * steps * band_tiles, plan.tile_rows > 16 ? 0.118 : 0.082);
   const double activations = times(steps * lesser(args.m, plan.tile_rows), 0.009);
   const double sums = plan.tile_rows > 8 ? times(band_tiles, 0.42) - 0.3 : 0;
   // Strands compete for the output's lines.
-  const double scattering = strands.shift > 2 ? std::sqrt(times(args.m * args.n, 1.5e-4)) : 0;
+  const double scattering = strands.shift > 2 ? std::sqrt(times(args.m * args.n, 1.7e-4)) : 0;
   return std::max(memory_time(args), decoding) + scattering + times(waves, 2.4 + activations + sums);
 }
 
@@ -98,8 +98,8 @@ bool strands_beat_panels(const Gpu& gpu, const Product4& args) {
   const int copies = Strands::of(args.k).input_copies();
   const auto copying = [&](int64_t count) { return copies > 1 ? 1.2 + times(count * args.m * args.k, 2 / 2.0e6) : 0; };
   const double fused = std::min(best_wgmma(gpu, args).time, mma_time(gpu, args, plan_mma(gpu, args)));
-  const double decoding = copies > 1 ? 1.3e-6 : 0.9e-6;
-  const double panels = 4.5 + times(args.n * args.k, decoding + std::max(0.5e-6, times(args.m, 2 / 720e6)));
+  const double decoding = copies > 1 ? 1.38e-6 : 1.0e-6;
+  const double panels = 5.5 + times(args.n * args.k, decoding + std::max(0.5e-6, times(args.m, 2 / 720e6)));
   return fused + copying(copies) < panels + copying(2);
 }
 

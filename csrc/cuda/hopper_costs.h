@@ -1,6 +1,6 @@
 // Estimates of a product's time on Hopper, in microseconds, for choosing among kernels and tiles.
 // The constants were fitted on an H100 to weights from 1536x1536 to 28672x8192, at 1 to 1024 rows, and those for
-// strands to weights from 512x513 to 12032x10768.
+// strands to random weights of 256 to 16384 rows and columns.
 #pragma once
 
 #include "cuda/grouped.h"

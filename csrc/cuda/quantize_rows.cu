@@ -55,13 +55,15 @@ __global__ void __launch_bounds__(kMostThreads) quantize_each_row_kernel(Quantiz
   const int edge = thread < head ? thread : 8 * vectors + thread;
 
   EightValues<T> held[kHeld] = {};
-  const auto for_each_vector = [&](int first, const auto& body) {
+  const auto index_of = [&](int first, int i) { return first + i * int(blockDim.x) + thread; };
+  const auto load = [&](int first) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      if (const int index = first + i * blockDim.x + thread; index < vectors) body(held[i], head + 8 * index);
+      // Unaligned loads would wait for each other if each had a branch, so they repeat the last vector.
+      if (kAligned ? index_of(first, i) < vectors : vectors > 0)
+        held[i] = load_eight<T, kAligned>(input + head + 8 * min(index_of(first, i), vectors - 1));
     }
   };
-  const auto load = [&](EightValues<T>& values, int column) { values = load_eight<T, kAligned>(input + column); };
 
   await_previous_kernel();
   const T at_edge = edge < columns ? input[edge] : T(0.0F);
@@ -69,17 +71,19 @@ __global__ void __launch_bounds__(kMostThreads) quantize_each_row_kernel(Quantiz
   uint32_t largest = 0;
   int first = 0;
   for (;; first += span) {
-    for_each_vector(first, load);
+    load(first);
 #pragma unroll
     for (int i = 0; i < kHeld * 8; ++i) largest = max_magnitude(largest, held[i / 8][i % 8]);
     if (first + span >= vectors) break;
   }
   const float absmax = float_of(team_max(max_magnitude(largest, float(at_edge))));
   const float multiplier = int8_multiplier(absmax);
-  for (;; for_each_vector(first -= span, load)) {
-    for_each_vector(first, [&](const EightValues<T>& values, int column) {
-      *reinterpret_cast<uint2*>(codes + column) = values.codes(multiplier, 0);
-    });
+  for (;; load(first -= span)) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (index_of(first, i) < vectors)
+        reinterpret_cast<uint2*>(codes + head)[index_of(first, i)] = held[i].codes(multiplier, 0);
+    }
     if (first == 0) break;
   }
   if (edge < columns) codes[edge] = int8_t(int8_code_bits(float(at_edge), multiplier));
