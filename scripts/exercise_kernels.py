@@ -71,6 +71,7 @@ def products_int8(most_rows):
     for (n, k), dtype in zip(((264, 1104), (4304, 144), (35, 75)), FLOATS, strict=True):
         codes, absmax, _ = F.int8_vectorwise_quant(randn(n, k), threshold=3.5)
         F.int8_linear_matmul(codes[:9], codes)
+        F.int8_vectorwise_dequant(codes, absmax)
         F.int8_mm_dequant(codes.int(), absmax, randn(k).float(), bias=randn(k))
         for m in (1, 3, 7, 15, 30, 45, 60, 90, 120, 140, 180, 500):
             if m <= most_rows:

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Each of these is a row of the output. `at` reads whole vectors, so its arrays must be aligned for them.
+// Each of these is a row of the output. `at` reads a whole vector of it, which must be aligned.
 struct RowOfCodes {
   const int8_t* codes;
   float step;
@@ -30,6 +30,7 @@ struct RowOfCodes {
   }
 };
 
+template <bool kColumnsAligned>
 struct RowOfSums {
   const int32_t* sums;
   float absmax;
@@ -43,17 +44,26 @@ struct RowOfSums {
         bias(static_cast<const float*>(args.bias.data)) {}
 
   template <int kWidth>
+  static __device__ Vector<float, kWidth> of_columns(const float* from) {
+    Vector<float, kWidth> floats;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) floats[i] = from[i];
+    return kColumnsAligned ? load_floats<kWidth>(from) : floats;
+  }
+
+  template <int kWidth>
   __device__ Vector<float, kWidth> at(int64_t column) const {
     const auto loaded = *reinterpret_cast<const Vector<int32_t, kWidth>*>(sums + column);
-    const auto scales = load_floats<kWidth>(column_absmax + column);
-    Vector<float, kWidth> values = bias != nullptr ? load_floats<kWidth>(bias + column) : Vector<float, kWidth>{};
+    const auto scales = of_columns<kWidth>(column_absmax + column);
+    Vector<float, kWidth> values = bias != nullptr ? of_columns<kWidth>(bias + column) : Vector<float, kWidth>{};
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) values[i] += scaled_sum(loaded[i], absmax, scales[i]);
     return values;
   }
 };
 
-// A warp takes a stretch of one row, and a lane kChunks vectors of it.
+// A warp takes a stretch of one row, and a lane kChunks vectors of it. Vectors are aligned in the flat output, and the
+// first lanes take an element each of what that leaves at the row's ends.
 template <class T, class Row, int kWidth, int kChunks, class Arguments>
 __global__ void __launch_bounds__(kThreads) fill_rows_kernel(Arguments args, int64_t stretches) {
   const int64_t unit = int64_t{blockIdx.x} * (kThreads / 32) + threadIdx.x / 32;
@@ -61,19 +71,24 @@ __global__ void __launch_bounds__(kThreads) fill_rows_kernel(Arguments args, int
   await_previous_kernel();
   if (row >= args.rows) return;
   const Row source(args, row);
-  const int64_t first = ((unit - row * stretches) * kChunks * 32 + threadIdx.x % 32) * kWidth;
+  T* output = static_cast<T*>(args.output.data) + row * args.columns;
+  const int64_t head = -row * args.columns & (kWidth - 1);
+  const int64_t end = head + (args.columns - head) / kWidth * kWidth;
+  const int64_t lane = (unit - row * stretches) * kChunks * 32 + threadIdx.x % 32;
+  const int64_t first = head + lane * kWidth;
+  const int64_t edge = lane < head ? lane : end + lane - head;
   Vector<float, kWidth> values[kChunks];
 #pragma unroll
   for (int i = 0; i < kChunks; ++i)
-    values[i] = source.template at<kWidth>(lesser(first + 32 * kWidth * i, args.columns - kWidth));
-  T* output = static_cast<T*>(args.output.data) + row * args.columns + first;
+    values[i] = source.template at<kWidth>(lesser(first + 32 * kWidth * i, end - kWidth));
+  if (kWidth > 1 && edge < args.columns) output[edge] = T(source.template at<1>(edge)[0]);
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) {
-    if (first + 32 * kWidth * i >= args.columns) return;
+    if (first + 32 * kWidth * i >= end) return;
     if constexpr (kWidth == 1) {
-      output[32 * i] = T(values[i][0]);
+      output[first + 32 * i] = T(values[i][0]);
     } else {
-      store_floats(output + 32 * kWidth * i, values[i]);
+      store_floats(output + first + 32 * kWidth * i, values[i]);
     }
   }
 }
@@ -81,7 +96,7 @@ __global__ void __launch_bounds__(kThreads) fill_rows_kernel(Arguments args, int
 template <class Row, int kWidth, int kChunks, class Arguments>
 void fill_rows(Context& context, const Arguments& args) {
   const Gpu gpu = use_gpu(context.device);
-  const int64_t stretches = ceil_div(args.columns, 32 * kChunks * kWidth);
+  const int64_t stretches = ceil_div(args.columns / kWidth, 32 * kChunks);
   const Grid grid{.blocks = unsigned(ceil_div(args.rows * stretches, kThreads / 32)),
                   .threads = kThreads,
                   .early = gpu.overlaps_kernels()};
@@ -93,15 +108,16 @@ void fill_rows(Context& context, const Arguments& args) {
 }  // namespace
 
 void dequantize_rows(Context& context, const DequantizeRows& args) {
-  if (args.columns % 8 != 0 || !is_aligned(args.codes, 8)) return fill_rows<RowOfCodes, 1, 16>(context, args);
+  const bool like_output = args.columns % 8 == 0 || (args.picks.rows.data == nullptr && args.columns >= 16);
+  if (!like_output || !is_aligned(args.codes, 8)) return fill_rows<RowOfCodes, 1, 16>(context, args);
   // A lane stores 16 bytes, so that a warp's stores leave no gaps.
   args.dtype == DType::f32 ? fill_rows<RowOfCodes, 4, 4>(context, args) : fill_rows<RowOfCodes, 8, 4>(context, args);
 }
 
 void dequantize_sums(Context& context, const DequantizeSums& args) {
-  const bool aligned = args.columns % 4 == 0 && is_aligned(args.sums, 16) && is_aligned(args.column_absmax, 16) &&
-                       is_aligned(args.bias, 16);
-  aligned ? fill_rows<RowOfSums, 4, 4>(context, args) : fill_rows<RowOfSums, 1, 8>(context, args);
+  if (args.columns < 8 || !is_aligned(args.sums, 16)) return fill_rows<RowOfSums<false>, 1, 8>(context, args);
+  const bool aligned = args.columns % 4 == 0 && is_aligned(args.column_absmax, 16) && is_aligned(args.bias, 16);
+  aligned ? fill_rows<RowOfSums<true>, 4, 4>(context, args) : fill_rows<RowOfSums<false>, 4, 4>(context, args);
 }
 
 }  // namespace bnb::cuda

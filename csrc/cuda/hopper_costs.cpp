@@ -94,6 +94,17 @@ double mma_time(const Gpu& gpu, const Product4& args, const MmaPlan& plan) {
   return std::max(memory_time(args), decoding) + scattering + times(waves, 2.4 + activations + sums);
 }
 
+bool wgmma_beats_panels(const Gpu& gpu, const Product4& args) {
+  const int64_t inputs = args.m * args.k;
+  const int64_t outputs = args.m * args.n;
+  // With many rows it counts that no multiplying overlaps a tile's stores, and that the input leaves L2.
+  const double fused = 1.44 + 0.87 * best_wgmma(gpu, args).time + times(outputs, 0.79e-6) + times(inputs, 0.14e-6) +
+                       times(greater(inputs - (12 << 20), 0), 0.2e-6);
+  const double panels = 4.72 + times(args.n * args.k, 0.99e-6 + times(args.m, 2.25e-9)) + times(outputs, 0.39e-6) +
+                        times(inputs, 0.18e-6) + times(args.k, 0.6e-3);
+  return fused < std::max(panels, 8.0);  // the host takes longer than that to start panels
+}
+
 bool strands_beat_panels(const Gpu& gpu, const Product4& args) {
   const int copies = Strands::of(args.k).input_copies();
   const auto copying = [&](int64_t count) { return copies > 1 ? 1.2 + times(count * args.m * args.k, 2 / 2.0e6) : 0; };

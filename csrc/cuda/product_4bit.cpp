@@ -31,8 +31,10 @@ Family choose(const Context& context, const Gpu& gpu, const Product4& args) {
 bool is_fused(const Gpu& gpu, Family family, const Product4& args) {
   if (family != Family::kMmaOrWgmma) return family != Family::kPanels;
   if (args.k % 32 != 0) return args.m <= 2048 && strands_beat_panels(gpu, args);
-  // With more rows, decoding once is a small price for cuBLAS's tiles, which need aligned outputs.
-  return args.m <= (args.n % 8 != 0 ? 1 << 16 : args.n * args.k <= 8 << 20 ? 8192 : 2048);
+  // cuBLAS's fast tiles need aligned outputs.
+  if (args.m <= 128 || args.n % 8 != 0) return args.m <= 1 << 16;
+  // With more rows, decoding once is always a small price for them.
+  return args.m <= (args.n * args.k <= 8 << 20 ? 8192 : 2048) && wgmma_beats_panels(gpu, args);
 }
 
 }  // namespace
