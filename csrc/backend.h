@@ -16,7 +16,7 @@
 namespace bnb {
 
 // Raise it with every change to this file.
-constexpr int kBackendVersion = 5;
+constexpr int kBackendVersion = 6;
 
 enum class DType : int32_t { f32, f16, bf16 };
 
@@ -176,8 +176,9 @@ struct CopyRows {
   int64_t output_pitch;
 };
 
-// A matrix to int8 codes and one absmax a row. Outliers count for no absmax, and their whole columns get code 0.
-struct QuantizeRows {
+// A matrix to int8 codes and one absmax a row, or a column. Outliers count for no absmax, and get code 0. By rows, so
+// do their whole columns.
+struct QuantizeInt8 {
   Buffer input;
   DType dtype;
   int64_t rows;
@@ -185,18 +186,7 @@ struct QuantizeRows {
   float threshold;
   Buffer codes;
   Buffer absmax;
-  Buffer outlier_columns;  // a bool for each column
-};
-
-// The same with one absmax a column. Only the outliers themselves get code 0.
-struct QuantizeColumns {
-  Buffer input;
-  DType dtype;
-  int64_t rows;
-  int64_t columns;
-  float threshold;
-  Buffer codes;
-  Buffer absmax;
+  Buffer outlier_columns = {};  // a bool for each column; only by rows
 };
 
 struct DequantizeRows {
@@ -297,8 +287,8 @@ struct Backend {
   // Both are null where the host can read the routes without waiting. The operator then multiplies expert by expert.
   void (*grouped_4bit)(Context&, const Grouped&, const Weight4&);
   void (*grouped_int8)(Context&, const Grouped&, const WeightInt8&);  // which leaves the input unquantized
-  void (*quantize_rows)(Context&, const QuantizeRows&);
-  void (*quantize_columns)(Context&, const QuantizeColumns&);
+  void (*quantize_rows)(Context&, const QuantizeInt8&);
+  void (*quantize_columns)(Context&, const QuantizeInt8&);
   void (*dequantize_rows)(Context&, const DequantizeRows&);
   // It may be null, or return false, which leaves the product to torch.
   bool (*matmul_int8)(Context&, const MatmulInt8&);

@@ -243,7 +243,7 @@ void grouped_int8(Bench& bench, DType dtype) {
 
 void quantize_rows(Bench& bench, DType dtype) {
   Data data(bench, dtype);
-  const QuantizeRows args{data.elements(5'500), dtype, 5, 1'100, 1.95F, data.bytes(5'500), data.magnitudes(5),
+  const QuantizeInt8 args{data.elements(5'500), dtype, 5, 1'100, 1.95F, data.bytes(5'500), data.magnitudes(5),
                           data.bytes(1'100)};
   bench.backend.quantize_rows(bench.context, args);
   data.record_codes("int8 codes", args.codes, 5'500);
@@ -253,7 +253,7 @@ void quantize_rows(Bench& bench, DType dtype) {
 
 void quantize_columns(Bench& bench, DType dtype) {
   Data data(bench, dtype);
-  const QuantizeColumns args{data.elements(5'250), dtype, 70, 75, 1.95F, data.bytes(5'250), data.magnitudes(75)};
+  const QuantizeInt8 args{data.elements(5'250), dtype, 70, 75, 1.95F, data.bytes(5'250), data.magnitudes(75)};
   bench.backend.quantize_columns(bench.context, args);
   data.record_codes("int8 codes by column", args.codes, 5'250);
   data.record("int8 scales by column", args.absmax, 75, DType::f32);

@@ -77,12 +77,12 @@ void dequantize_8bit(Context& context, const Dequantize8& args) {
   run<&Kernels::dequantize_8bit>(context, args);
 }
 
-void quantize_rows(Context& context, const QuantizeRows& args) {
+void quantize_rows(Context& context, const QuantizeInt8& args) {
   ask_for_huge_pages(args.codes, args.rows * args.columns);
   run<&Kernels::quantize_rows>(context, args);
 }
 
-void quantize_columns(Context& context, const QuantizeColumns& args) {
+void quantize_columns(Context& context, const QuantizeInt8& args) {
   ask_for_huge_pages(args.codes, args.rows * args.columns);
   run<&Kernels::quantize_columns>(context, args);
 }

@@ -17,7 +17,7 @@ struct Patch {
 };
 
 template <class V, class T>
-void find_largest(const QuantizeColumns& args, const Patch& patch, uint32_t* __restrict largest) {
+void find_largest(const QuantizeInt8& args, const Patch& patch, uint32_t* __restrict largest) {
   const float limit = outlier_limit(args.threshold);
   const int64_t count = patch.count;
   float values[kColumnPiece];
@@ -32,7 +32,7 @@ void find_largest(const QuantizeColumns& args, const Patch& patch, uint32_t* __r
 }
 
 template <class V, class T>
-void encode_patch(const QuantizeColumns& args, const Patch& patch, const uint32_t* of_groups, int64_t groups) {
+void encode_patch(const QuantizeInt8& args, const Patch& patch, const uint32_t* of_groups, int64_t groups) {
   const float limit = outlier_limit(args.threshold);
   const int64_t count = patch.count;
   float multipliers[kColumnPiece];
@@ -54,7 +54,7 @@ void encode_patch(const QuantizeColumns& args, const Patch& patch, const uint32_
 }
 
 template <class V>
-void quantize_columns(Context& context, const QuantizeColumns& args) {
+void quantize_columns(Context& context, const QuantizeInt8& args) {
   const int64_t pieces = ceil_div(args.columns, kColumnPiece);
   const int64_t height = greater(ceil_div(args.rows, context.threads), 64);
   const int64_t groups = ceil_div(args.rows, height);

@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t kRowPiece = 1024;
 
 template <class V, class T>
-void find_outlier_columns(Context& context, const QuantizeRows& args) {
+void find_outlier_columns(Context& context, const QuantizeInt8& args) {
   const float limit = outlier_limit(args.threshold);
   const int64_t grain = kElementsPerTask / (kRowPiece * args.rows);
   parallel_for(context, ceil_div(args.columns, kRowPiece), grain, [&](int64_t begin, int64_t end) {
@@ -51,7 +51,7 @@ float quantize_row(const T* input, int64_t columns, float limit, const uint8_t* 
 }
 
 template <class V>
-void quantize_rows(Context& context, const QuantizeRows& args) {
+void quantize_rows(Context& context, const QuantizeInt8& args) {
   with_dtype(args.dtype, [&]<class T>(T) {
     find_outlier_columns<V, T>(context, args);
     parallel_for(context, args.rows, kElementsPerTask / args.columns, [&](int64_t begin, int64_t end) {

@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads) column_codes_kernel(Columns<T> matri
 
 }  // namespace
 
-void quantize_columns(Context& context, const QuantizeColumns& args) {
+void quantize_columns(Context& context, const QuantizeInt8& args) {
   const Gpu gpu = use_gpu(context.device);
   const int64_t rows_at_once =
       lesser(ceil_div(args.rows, kBatch), greater(gpu.multiprocessors * 1024 / args.columns, 1));

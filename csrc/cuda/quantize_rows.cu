@@ -43,7 +43,7 @@ __device__ __forceinline__ uint32_t team_max(uint32_t value) {
 // A team of threads takes a row. Vectors are aligned in the flat matrix, and the first threads take an element each of
 // what that leaves at the row's ends. What does not fit the registers is read again, from the cache.
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kMostThreads) quantize_each_row_kernel(QuantizeRows args) {
+__global__ void __launch_bounds__(kMostThreads) quantize_each_row_kernel(QuantizeInt8 args) {
   // Past the end, the last row is written again.
   const int64_t row = lesser(int64_t{blockIdx.x} * blockDim.y + threadIdx.y, args.rows - 1);
   const T* input = static_cast<const T*>(args.input.data) + row * args.columns;
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kMostThreads) quantize_each_row_kernel(Quantiz
 }
 
 template <class T>
-void quantize_each_row(Context& context, const Gpu& gpu, const QuantizeRows& args) {
+void quantize_each_row(Context& context, const Gpu& gpu, const QuantizeInt8& args) {
   const int64_t team = even_share(ceil_div(args.columns, 32 * 8 * kHeld), kMostThreads / 32) * 32;
   const int64_t teams = greater(128 / team, 1);
   const Grid grid{.blocks = unsigned(ceil_div(args.rows, teams)),
@@ -107,7 +107,7 @@ void quantize_each_row(Context& context, const Gpu& gpu, const QuantizeRows& arg
 
 }  // namespace
 
-void quantize_rows(Context& context, const QuantizeRows& args) {
+void quantize_rows(Context& context, const QuantizeInt8& args) {
   const Gpu gpu = use_gpu(context.device);
   // A few long rows would leave most multiprocessors idle.
   const bool singly = args.columns <= 1 << 17 || 4 * args.rows >= gpu.multiprocessors;

@@ -60,14 +60,14 @@ void grouped_int8(Context& /*context*/, const Grouped& args, const WeightInt8& w
   multiply(args.transposed ? "grouped_int8_transposed" : "grouped_int8", args, weight.codes, weight.absmax);
 }
 
-void quantize_rows(Context& /*context*/, const QuantizeRows& args) {
+void quantize_rows(Context& /*context*/, const QuantizeInt8& args) {
   const RowArguments sizes{args.rows, args.columns, args.threshold};
   launch("find_outlier_columns", args.dtype, ceil_div(args.columns, kSimdLanes), args.input, args.outlier_columns,
          sizes);
   launch("quantize_rows", args.dtype, args.rows, args.input, args.outlier_columns, args.codes, args.absmax, sizes);
 }
 
-void quantize_columns(Context& /*context*/, const QuantizeColumns& args) {
+void quantize_columns(Context& /*context*/, const QuantizeInt8& args) {
   launch("quantize_columns", args.dtype, ceil_div(args.columns, kSimdLanes), args.input, args.codes, args.absmax,
          RowArguments{args.rows, args.columns, args.threshold});
 }
@@ -83,7 +83,7 @@ void dequantize_sums(Context& /*context*/, const DequantizeSums& args) {
 }
 
 void product_int8(Context& context, const ProductInt8& args) {
-  const QuantizeRows rows{.input = args.input,
+  const QuantizeInt8 rows{.input = args.input,
                           .dtype = args.dtype,
                           .rows = args.m,
                           .columns = args.k,

@@ -13,6 +13,10 @@ void check_integer(const char* op, const char* name, at::ScalarType dtype) {
   TORCH_CHECK(dtype == at::kLong || dtype == at::kInt, op, ": ", name, " must be Long or Int, not ", dtype);
 }
 
+void check_not_scalar(const char* op, const char* name, const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.dim() > 0, op, ": ", name, " must have at least one dimension");
+}
+
 void check_device(const char* op, const char* name, const at::Tensor& tensor, c10::Device device) {
   TORCH_CHECK(tensor.device() == device, op, ": ", name, " is on ", tensor.device(), ", but the first argument is on ",
               device);
@@ -50,7 +54,7 @@ c10::SymDimVector checked_product_shape(const char* op, const at::Tensor& input,
   const c10::SymInt& inputs = shape[transposed ? 0 : 1];
   const c10::SymInt& outputs = shape[transposed ? 1 : 0];
   check_float(op, "input", input.scalar_type());
-  TORCH_CHECK(input.dim() > 0, op, ": input must have at least one dimension");
+  check_not_scalar(op, "input", input);
   TORCH_SYM_CHECK(input.sym_size(-1).sym_eq(inputs), op, ": input has shape ", input.sym_sizes(),
                   ", but a weight of shape ", shape, " needs its last size to be ", inputs);
   if (bias.defined()) {

@@ -7,6 +7,7 @@ namespace bnb::ops {
 
 void check_float(const char* op, const char* name, at::ScalarType dtype);
 void check_integer(const char* op, const char* name, at::ScalarType dtype);
+void check_not_scalar(const char* op, const char* name, const at::Tensor& tensor);
 void check_device(const char* op, const char* name, const at::Tensor& tensor, c10::Device device);
 
 // `describe()` says what needs that many elements. It runs only on failure.

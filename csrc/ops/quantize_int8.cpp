@@ -12,6 +12,17 @@ void check_extent(const char* op, const at::Tensor& input) {
               ": rows and columns must each be fewer than 2^30, but the input has shape ", input.sizes());
 }
 
+QuantizeInt8 arguments_of(const at::Tensor& values, double threshold, const at::Tensor& codes,
+                          const at::Tensor& absmax) {
+  return {.input = input_buffer(values),
+          .dtype = backend_dtype(values.scalar_type()),
+          .rows = values.numel() / values.size(-1),
+          .columns = values.size(-1),
+          .threshold = static_cast<float>(threshold),
+          .codes = output_buffer(codes),
+          .absmax = output_buffer(absmax)};
+}
+
 std::tuple<at::Tensor, at::Tensor, at::Tensor> quantize_int8(const at::Tensor& input, double threshold) {
   constexpr const char* op = "bnb::quantize_int8";
   check_float(op, "input", input.scalar_type());
@@ -27,14 +38,9 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> quantize_int8(const at::Tensor& i
 
   Call call(input.device());
   const at::Tensor values = dense(input);
-  call->quantize_rows(call, {.input = input_buffer(values),
-                             .dtype = backend_dtype(input.scalar_type()),
-                             .rows = absmax.numel(),
-                             .columns = input.size(-1),
-                             .threshold = static_cast<float>(threshold),
-                             .codes = output_buffer(codes),
-                             .absmax = output_buffer(absmax),
-                             .outlier_columns = output_buffer(outliers)});
+  QuantizeInt8 args = arguments_of(values, threshold, codes, absmax);
+  args.outlier_columns = output_buffer(outliers);
+  call->quantize_rows(call, args);
   return {codes, absmax, outliers};
 }
 
@@ -42,7 +48,7 @@ std::tuple<at::Tensor, at::Tensor> quantize_int8_columns(const at::Tensor& input
   constexpr const char* op = "bnb::quantize_int8_columns";
   check_float(op, "input", input.scalar_type());
   check_threshold(op, threshold);
-  TORCH_CHECK(input.dim() > 0, op, ": input must have at least one dimension");
+  check_not_scalar(op, "input", input);
   const at::Tensor absmax = at::empty_symint({input.sym_size(-1)}, input.options().dtype(at::kFloat));
   const at::Tensor codes = at::empty_symint(input.sym_sizes(), input.options().dtype(at::kChar));
   if (input.is_meta()) return {codes, absmax};
@@ -51,13 +57,7 @@ std::tuple<at::Tensor, at::Tensor> quantize_int8_columns(const at::Tensor& input
 
   Call call(input.device());
   const at::Tensor values = dense(input);
-  call->quantize_columns(call, {.input = input_buffer(values),
-                                .dtype = backend_dtype(input.scalar_type()),
-                                .rows = input.numel() / input.size(-1),
-                                .columns = input.size(-1),
-                                .threshold = static_cast<float>(threshold),
-                                .codes = output_buffer(codes),
-                                .absmax = output_buffer(absmax)});
+  call->quantize_columns(call, arguments_of(values, threshold, codes, absmax));
   return {codes, absmax};
 }
 

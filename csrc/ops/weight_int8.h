@@ -8,7 +8,7 @@ namespace bnb::ops {
 
 // All sizes but the last.
 inline c10::SymIntArrayRef row_shape(const char* op, const char* name, const at::Tensor& tensor) {
-  TORCH_CHECK(tensor.dim() > 0, op, ": ", name, " must have at least one dimension");
+  check_not_scalar(op, name, tensor);
   return tensor.sym_sizes().slice(0, tensor.dim() - 1);
 }
 
