@@ -1,10 +1,8 @@
 """Large tensors, many threads, long runs, exhausted memory and forks."""
 
-import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import torch
 
@@ -105,22 +103,29 @@ def test_running_out_of_memory_leaves_the_process_usable(device):
 
 
 def test_ten_thousand_steps_leak_nothing(device):
-    model, x = small_model(device), torch.randn(2, 64, device=device)
-    optimizer = bnb_ops.optim.PagedAdamW8bit(model[0].parameters())
+    """Counts bytes in use, Python's too. Resident memory wanders by megabytes, as the heap's gaps move."""
+    script = """
+        import gc, sys, psutil, torch, bnb_ops
+        from test_load import small_model
+        device = sys.argv[1]
+        model, x = small_model(device), torch.randn(2, 64, device=device)
+        optimizer = bnb_ops.optim.PagedAdamW8bit(model[0].parameters())
 
-    def held_after(steps):
-        for _ in range(steps):
-            model(x).square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        gc.collect()
-        on_gpu = torch.cuda.memory_allocated() if device == "cuda" else 0
-        return on_gpu, len(gc.get_objects()), psutil.Process().memory_info().rss
+        def held_after(steps):
+            for _ in range(steps):
+                model(x).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            gc.collect()
+            heap = psutil.heap_info()
+            return torch.tensor([heap.heap_used + heap.mmap_used, torch.cuda.memory_allocated()])
 
-    before, after = held_after(500), held_after(10_000)
-    assert after[0] == before[0]
-    assert after[1] - before[1] < 100
-    assert after[2] - before[2] < 100 * 10_000
+        before = held_after(500)
+        print(*(held_after(10_000) - before).tolist())
+    """
+    on_host, on_gpu = map(int, run_python(script, device, PYTHONMALLOC="malloc").stdout.split())
+    assert on_gpu == 0
+    assert on_host < 8 * 10_000  # the smallest allocation takes 16 bytes
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
