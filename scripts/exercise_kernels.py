@@ -52,7 +52,7 @@ def products_4bit(most_rows):
         for m in (1, 2, 7, 15, 30, 45, 60, 90, 120, 140, 180, 250):
             if m <= (128 if dtype == torch.float32 else most_ragged if k % 32 else most_rows):
                 bnb_ops.matmul_4bit(randn(m, k, dtype=dtype), packed, state, bias=randn(n, dtype=dtype))
-    for blocksize, k, m in itertools.product((32, 256), (67, 8255), (1, 4)):
+    for blocksize, k, m in itertools.product((32, 256), (67, 8255), (1, 4, 9)):
         bnb_ops.matmul_4bit(randn(m, k), *F.quantize_nf4(randn(33, k), blocksize=blocksize, compress_statistics=True))
 
 

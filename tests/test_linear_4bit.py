@@ -145,6 +145,17 @@ def test_a_nan_block_reaches_only_the_rows_that_it_covers(capped, k, blocksize, 
         assert torch.equal(product(x, packed, state).isnan(), spoiled.expand(m, -1))
 
 
+@pytest.mark.parametrize(("k", "blocksize"), [(65, 64), (97, 32), (161, 64)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_lone_nan_block_stays_in_its_rows_wherever_it_lies(capped, k, blocksize, dtype):
+    packed, state = quantized(35, k, capped, blocksize, nested=False)
+    x, scales = torch.randn(1, k, device=capped, dtype=dtype), state.absmax
+    for block in range(len(scales)):
+        state.absmax = scales.clone()
+        state.absmax[block] = torch.nan
+        assert torch.equal(product(x, packed, state)[0].isnan(), F.dequantize_4bit(packed, state).isnan().any(1))
+
+
 @pytest.mark.parametrize("k", [8226, 8255])
 @pytest.mark.parametrize("blocksize", [32, 64, 1024])
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -1,4 +1,4 @@
-// One problem for each entry of a backend, on sizes that are both whole and ragged.
+// One problem for each entry of the CPU and Metal backends, on sizes that are both whole and ragged.
 #pragma once
 
 #include "check/bench.h"

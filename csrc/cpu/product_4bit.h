@@ -7,6 +7,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/weight_slab.h"
+#include "cpu/weight_tile.h"
 
 namespace bnb::cpu {
 namespace {
@@ -68,17 +69,23 @@ class FusedProduct {
   // A register tile is kTileFeatures weight rows by up to kTileRows activation rows.
   static constexpr int kTileRows = 4;
   static constexpr int kTileFeatures = V::kRegisters / 8;
-  // A group of weight rows passes over a slab of activations while that slab is in L1.
+  // A group of weight rows passes over a stretch of the activations while that stretch is in L1.
   static constexpr int kGroup = 16;
-  static constexpr int64_t kSlabBytes = 32 << 10;
-  static constexpr int64_t kMaxDepth = 8192;
+  static constexpr int64_t kStretchBytes = 32 << 10;
+  // With several tiles of rows, the first keeps the decoded weights for the others. Then those must fit L1 too.
+  static constexpr int64_t kKeptDepth = kStretchBytes * 3 / 4 / (kGroup * int64_t{sizeof(Element)});
+  static constexpr int64_t kSlabDepth = 8192;
+  // Where the slab of a weight with odd k puts each of a group's rows.
+  static constexpr uint8_t kByParity[kGroup] = {0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15};
 
-  static constexpr bool kSeamed = requires { Dot::kPastSeam; };
-  using Slab = WeightSlab<V, kGroup, Dot::kStep, kMaxDepth, kSeamed>;
-  // With more than two tiles of rows, each step's table is made once for them all.
-  static constexpr int64_t kKeptSteps = 32;
-  using Tables = typename Dot::Table[kGroup / kTileFeatures][kKeptSteps][kTileFeatures];
+  using Slab = WeightSlab<V, kGroup, Dot::kStep, kSlabDepth, Seamed<Dot>>;
+  using Packed = PackedTile<Dot, kTileFeatures>;
+  using Kept = KeptTile<Dot, kTileFeatures, kKeptDepth>;
   using Sums = float[kMaxFusedRows + 1][kGroup];  // sums are added four at a time, which may reach into the next row
+  struct Stretch {
+    int64_t first;
+    int64_t steps;
+  };
 
  public:
   FusedProduct(Context& context, const Product4& args)
@@ -87,10 +94,9 @@ class FusedProduct {
         pitch_(round_up(args.k, Dot::kStep)),
         batch_(lesser(args.m, kMaxFusedRows)),
         activations_(allocate<Element>(context, period_ * batch_ * pitch_)) {
-    const int64_t deepest = lesser(keeps_tables() ? kKeptSteps * Dot::kStep : kMaxDepth,
-                                   kSlabBytes / (lesser(args.m, kTileRows) * int64_t{sizeof(Element)}));
+    const int64_t deepest =
+        keeps_weights() ? kKeptDepth : lesser(kSlabDepth, kStretchBytes / (args.m * int64_t{sizeof(Element)}));
     depth_ = round_up(even_share(pitch_, deepest), Dot::kStep);
-    if constexpr (kSeamed) memset(sides_ + Dot::kStep / 2, Dot::kPastSeam, Dot::kStep / 2);
   }
 
   void run(Context& context) {
@@ -115,10 +121,7 @@ class FusedProduct {
     });
   }
 
-  // Not those that only point to their values and scales.
-  bool keeps_tables() const {
-    return ceil_div(batch_, kTileRows) > 2 && sizeof(typename Dot::Table) > 2 * sizeof(void*);
-  }
+  bool keeps_weights() const { return args_.m > kTileRows; }
   Element* activations_of(int64_t phase, int64_t row) const { return activations_ + (phase * args_.m + row) * pitch_; }
 
   // Lays a tile's activations out in the order that multiply_tile reads them.
@@ -148,30 +151,15 @@ class FusedProduct {
   }
 
   void multiply_group(int64_t first_feature) const {
-    const float* values = args_.weight.codebook->values;
-    Sums sums;
+    alignas(64) Sums sums;
     memset(sums, 0, (args_.m + 1) * sizeof(sums[0]));
     Slab slab;
-    const auto table = [&](int feature, int64_t step) {
-      if constexpr (kSeamed) {
-        return Dot::table(values, slab.scales[feature] + step);
-      } else {
-        return Dot::table(values, slab.scales[feature][step]);
-      }
-    };
-    for (slab.first = 0; slab.first < pitch_; slab.first += depth_) {
-      slab.depth = lesser(depth_, pitch_ - slab.first);
+    const int64_t slab_depth = kSlabDepth / depth_ * depth_;
+    for (slab.first = 0; slab.first < pitch_; slab.first += slab_depth) {
+      slab.depth = lesser(slab_depth, pitch_ - slab.first);
       slab.load(args_, first_feature);
-      if (keeps_tables()) {
-        Tables kept;
-        for (int f = 0; f < kGroup; ++f) {
-          for (int64_t step = 0; step < slab.depth / Dot::kStep; ++step)
-            kept[f / kTileFeatures][step][f % kTileFeatures] = table(f, step);
-        }
-        multiply_slab(slab, sums, [&](int first, int f, int64_t step) { return kept[first / kTileFeatures][step][f]; });
-      } else {
-        multiply_slab(slab, sums, [&](int first, int f, int64_t step) { return table(first + f, step); });
-      }
+      for (int64_t done = 0; done < slab.depth; done += depth_)
+        multiply_stretch(slab, {slab.first + done, lesser(depth_, slab.depth - done) / Dot::kStep}, sums);
     }
     store_group(first_feature, sums);
   }
@@ -182,75 +170,72 @@ class FusedProduct {
     if (args_.bias.data != nullptr) load_floats<V>(static_cast<const T*>(args_.bias.data) + first_feature, count, bias);
     for (int64_t row = 0; row < args_.m; ++row) {
       float results[kGroup];
-      if (kSeamed && period_ == 2) {
-        BNB_UNROLL for (int i = 0; i < kGroup; ++i) results[i] = sums[row][i / 2 + i % 2 * (kGroup / 2)] + bias[i];
-      } else {
-        for (int i = 0; i < kGroup; ++i) results[i] = sums[row][i] + bias[i];
+      BNB_UNROLL for (int i = 0; i < kGroup; i += V::kLanes) {
+        const auto ordered = Seamed<Dot> && period_ == 2
+                                 ? V::template lookup<kGroup>(sums[row], V::load_bytes(kByParity + i))
+                                 : V::load(sums[row] + i);
+        V::store(results + i, V::add(ordered, V::load(bias + i)));
       }
       store_floats<V>(results, count, static_cast<T*>(args_.output.data) + row * args_.n + first_feature);
     }
   }
 
-  // `table(a tile's first feature, feature in the tile, step)` gives the weights' values.
-  template <class Table>
-  void multiply_slab(const Slab& slab, Sums& sums, const Table& table) const {
-    for (int64_t row = 0; row < args_.m; row += kTileRows) multiply_rows<kTileRows>(slab, row, sums, table);
+  void multiply_stretch(const Slab& slab, Stretch stretch, Sums& sums) const {
+    const auto packed = [&](int feature) {
+      return Packed(slab, feature, stretch.first, args_.weight.codebook->values, bytes_ahead(stretch, feature));
+    };
+    if (!keeps_weights()) return multiply_rows_left<kTileRows>(stretch, 0, sums, packed);
+    Kept kept[kGroup / kTileFeatures];
+    const auto kept_at = [&](int feature) -> Kept& { return kept[feature / kTileFeatures]; };
+    multiply_rows<kTileRows>(stretch, 0, sums,
+                             [&](int feature) { return typename Kept::Filling{packed(feature), kept_at(feature)}; });
+    for (int64_t row = kTileRows; row < args_.m; row += kTileRows)
+      multiply_rows_left<kTileRows>(stretch, row, sums, kept_at);
   }
 
-  template <int kRows, class Table>
-  void multiply_rows(const Slab& slab, int64_t row, Sums& sums, const Table& table) const {
+  template <int kRows, class TileAt>
+  void multiply_rows_left(Stretch stretch, int64_t row, Sums& sums, const TileAt& tile_at) const {
     if constexpr (kRows > 1) {
-      if (args_.m - row < kRows) return multiply_rows<kRows - 1>(slab, row, sums, table);
+      if (args_.m - row < kRows) return multiply_rows_left<kRows - 1>(stretch, row, sums, tile_at);
     }
+    multiply_rows<kRows>(stretch, row, sums, tile_at);
+  }
+
+  // `tile_at(feature)` gives the weights from that feature on.
+  template <int kRows, class TileAt>
+  void multiply_rows(Stretch stretch, int64_t row, Sums& sums, const TileAt& tile_at) const {
     for (int feature = 0; feature < kGroup; feature += kTileFeatures) {
-      const Element* x = activations_of(feature * period_ / kGroup, row) + slab.first * kRows;
-      if constexpr (kSeamed) {
-        constexpr int kRuns = Dot::kStep / (2 * Dot::kWidth);
-        typename Dot::Sides sides[kTileFeatures][kRuns];
-        BNB_UNROLL for (int i = 0; i < kTileFeatures * kRuns; ++i) sides[i / kRuns][i % kRuns] =
-            Dot::sides(sides_ + Dot::kStep / 2 - slab.seams[feature + i / kRuns] + i % kRuns * Dot::kWidth);
-        multiply_tile<kRows>(slab, x, feature, row, sums, table, sides);
-      } else {
-        multiply_tile<kRows>(slab, x, feature, row, sums, table);
-      }
+      const Element* x = activations_of(feature * period_ / kGroup, row) + stretch.first * kRows;
+      multiply_tile<kRows>(tile_at(feature), x, stretch.steps, &sums[0][0] + row * kGroup + feature);
     }
   }
 
-  // After the group's last tile comes its next slab, and then the next group's first.
-  BNB_INLINE int64_t bytes_to_next_tile(const Slab& slab, int feature) const {
+  // How far ahead to fetch: to the next tile, stretch or group. Kept tiles are filled in a rush, so they look a whole
+  // stretch ahead.
+  BNB_INLINE int64_t bytes_ahead(Stretch stretch, int feature) const {
+    const int64_t to_next_stretch = stretch.first + depth_ < pitch_ ? depth_ : kGroup * args_.k - stretch.first;
+    if (keeps_weights()) return to_next_stretch / 2;
     const int64_t down = kTileFeatures * period_ * args_.k;
-    if ((feature + kTileFeatures) * period_ % kGroup != 0) return down / 2;
-    return (slab.first + depth_ < pitch_ ? down - kGroup * args_.k + depth_ : down - slab.first) / 2;
+    const bool is_last = (feature + kTileFeatures) * period_ % kGroup == 0;
+    return (is_last ? down - kGroup * args_.k + to_next_stretch : down) / 2;
   }
 
-  template <int kRows, class Table, class... Sides>
-  BNB_INLINE void multiply_tile(const Slab& slab, const Element* x, int feature, int64_t row, Sums& sums,
-                                const Table& table, const Sides&... sides) const {
-    const uint8_t* const* packed = slab.packed + feature;
-    const int64_t next_tile = bytes_to_next_tile(slab, feature);
-    typename V::Floats tile[kRows][4] = {};
-
-    for (int64_t step = 0; step < slab.depth / Dot::kStep; ++step, x += Dot::kStep * kRows) {
-      typename Dot::Table tables[kTileFeatures];
-      BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) {
-        V::prefetch(packed[f], step * (Dot::kStep / 2) + next_tile);
-        tables[f] = table(feature, f, step);
-      }
+  template <int kRows, class Tile>
+  static BNB_INLINE void multiply_tile(const Tile& tile, const Element* x, int64_t steps, float* sums) {
+    typename V::Floats totals[kRows][4] = {};
+    for (int64_t step = 0; step < steps; ++step, x += Dot::kStep * kRows) {
+      const auto& in_step = tile.at(step);
       BNB_UNROLL for (int part = 0; part < Dot::kStep / Dot::kWidth; ++part) {
         typename Dot::Operand weights[kTileFeatures];
-        BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) {
-          const uint8_t* from = packed[f] + step * (Dot::kStep / 2) + int64_t{part / 2} * Dot::kWidth;
-          weights[f] = part % 2 == 0 ? Dot::even(from, tables[f], sides[f][part / 2]...)
-                                     : Dot::odd(from, tables[f], sides[f][part / 2]...);
-        }
+        BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) weights[f] = in_step.weights(part, f);
         BNB_UNROLL for (int r = 0; r < kRows; ++r) {
           const auto activations = Dot::load(x + (part * kRows + r) * Dot::kWidth);
-          BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) tile[r][f] =
-              Dot::accumulate(tile[r][f], weights[f], activations);
+          BNB_UNROLL for (int f = 0; f < kTileFeatures; ++f) totals[r][f] =
+              Dot::accumulate(totals[r][f], weights[f], activations);
         }
       }
     }
-    BNB_UNROLL for (int r = 0; r < kRows; ++r) V::add_sums(tile[r], &sums[0][0] + (row + r) * kGroup + feature);
+    BNB_UNROLL for (int r = 0; r < kRows; ++r) V::add_sums(totals[r], sums + r * kGroup);
   }
 
   Product4 args_;  // of the batch of rows in hand
@@ -258,8 +243,7 @@ class FusedProduct {
   int64_t pitch_;  // whole steps
   int64_t batch_;
   Element* activations_;
-  int64_t depth_;
-  uint8_t sides_[Dot::kStep] = {};  // with the seam in the middle
+  int64_t depth_;  // of a stretch
 };
 
 template <class V>
@@ -268,7 +252,10 @@ void product_4bit(Context& context, const Product4& args) {
     using T = decltype(type);
     if (scale_covers_64(args)) return FusedProduct<FloatDot<V, 64>, T>(context, args).run(context);
     if (args.k % 32 == 0) return FusedProduct<FloatDot<V, 32>, T>(context, args).run(context);
-    if (blocks_reach_64(args)) return FusedProduct<SeamedFloatDot<V, 64>, T>(context, args).run(context);
+    // Shorter steps waste less at the end of a short row.
+    const bool half_step_counts = args.k < 512 && args.k % 64 < 32;
+    if (blocks_reach_64(args) && !half_step_counts)
+      return FusedProduct<SeamedFloatDot<V, 64>, T>(context, args).run(context);
     FusedProduct<SeamedFloatDot<V, 32>, T>(context, args).run(context);
   });
 }

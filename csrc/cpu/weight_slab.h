@@ -35,42 +35,62 @@ class WeightSlab {
 
   void load(const Product4& args, int64_t first_feature) {
     const ScaleView view = view_of(args.weight.scales);
-    const int64_t steps = depth / kStep;
-    const int64_t start = (args.skipped_rows + first_feature) * args.k;
-    // Whole rows lie one after another, and short ones have too few scales each to fill a vector.
-    const bool adjoin = depth >= args.k && first_feature + kFeatures <= args.n;
-    if (adjoin) decode_steps(view, start, start + kFeatures * args.k, adjoining_);
-    for (int i = 0; i < kFeatures; ++i) {
-      const int offset = kSeamed && row_period(args) == 2 ? 2 * i % kFeatures + 2 * i / kFeatures : i;
-      // Past the last row, the first one is computed again and dropped.
-      const int64_t row = start + (first_feature + offset < args.n ? offset * args.k : 0);
-      const int64_t element = (row & -2) + first;
-      packed[i] = static_cast<const uint8_t*>(args.weight.packed.data) + element / 2;
-      const int64_t end = lesser(element + depth, row + args.k);
-      const int64_t in_adjoining = element / kStep - start / kStep;
-      float* own = own_ + i * (steps + 1);
-      scales[i] = own;
-      if (!adjoin) {
-        decode_steps(view, element, end, own);
-      } else if (kSeamed) {  // a copy, since its last scale is replaced
-        for (int64_t step = 0; step <= steps; step += V::kLanes)
-          V::store(own + step, V::load(adjoining_ + in_adjoining + step));
-      } else {
-        scales[i] = adjoining_ + in_adjoining;
+    const int64_t k = args.k;
+    const int64_t start = (args.skipped_rows + first_feature) * k;
+    const int64_t left = args.n - first_feature;
+    // Whole rows lie one after another, and short ones have too few scales each to fill a vector. Seamed ones read
+    // into the row after them.
+    if (depth >= k && left >= kFeatures + int{kSeamed} && decode_adjoining(view, start, start + kFeatures * k)) {
+      BNB_UNROLL for (int i = 0; i < kFeatures; ++i) {
+        const int64_t element = place(args, i, start + row_of(i, k) * k);
+        scales[i] = decoded_ + ((element >> kStepShift) - (start >> kStepShift));
       }
+      return;
+    }
+    const int64_t steps = depth / kStep;
+    for (int i = 0; i < kFeatures; ++i) {
+      // Past the last row, the first one is computed again and dropped.
+      const int64_t row = start + (row_of(i, k) < left ? row_of(i, k) * k : 0);
+      const int64_t element = place(args, i, row);
+      const int64_t end = lesser(element + depth, row + k);
+      float* own = decoded_ + i * (steps + 1);
+      decode_steps(view, element, end, own);
+      scales[i] = own;
       if constexpr (kSeamed) {
-        seams[i] = (kStep - element % kStep) / 2;
         // Weights past the row meet zeros, but the next row's scale might be NaN.
         own[steps] = own[(end - 1) / kStep - element / kStep];
-        if (const int64_t left = (args.skipped_rows + args.n) * args.k - element; left < depth) {
+        if (const int64_t stored = start + left * k - element; stored < depth) {
           memset(last_row_, 0, depth / 2);
-          packed[i] = static_cast<const uint8_t*>(memcpy(last_row_, packed[i], ceil_div(left, 2)));
+          packed[i] = static_cast<const uint8_t*>(memcpy(last_row_, packed[i], ceil_div(stored, 2)));
         }
       }
     }
   }
 
  private:
+  static BNB_INLINE int row_of(int feature, int64_t k) {
+    return kSeamed && k % 2 != 0 ? 2 * feature % kFeatures + 2 * feature / kFeatures : feature;
+  }
+
+  // Returns the slab's first element in the row that starts at element `row`.
+  BNB_INLINE int64_t place(const Product4& args, int feature, int64_t row) {
+    const int64_t element = (row & -2) + first;
+    packed[feature] = static_cast<const uint8_t*>(args.weight.packed.data) + (element >> 1);
+    if constexpr (kSeamed) seams[feature] = (kStep - (element & (kStep - 1))) >> 1;
+    return element;
+  }
+
+  // Whether the rows can share these scales: a seamed row's last step multiplies the next row's by zeros.
+  bool decode_adjoining(const ScaleView& view, int64_t begin, int64_t end) {
+    decode_steps(view, begin, end, decoded_);
+    if constexpr (!kSeamed) return true;
+    const int64_t count = (end - 1) / kStep - begin / kStep + 1;
+    V::store(decoded_ + count, V::splat(0));
+    auto magnitudes = V::zeros();
+    for (int64_t i = 0; i < count; i += V::kLanes) magnitudes = V::max_magnitude(magnitudes, V::load(decoded_ + i));
+    return V::largest(magnitudes) < 0x1p127F;  // finite in bf16 too
+  }
+
   // One scale for each multiple of kStep, from the last at or before `begin`.
   static void decode_steps(const ScaleView& view, int64_t begin, int64_t end, float* to) {
     const int64_t block = begin >> view.block_shift;
@@ -88,8 +108,7 @@ class WeightSlab {
 
   static constexpr int kStepShift = kStep == 64 ? 6 : 5;
   static constexpr int64_t kMaxScales = kFeatures * (kMaxDepth / kStep + 1) + 16;  // and a vector past the last
-  float adjoining_[kMaxScales];
-  float own_[kMaxScales];
+  float decoded_[kMaxScales];
   uint8_t last_row_[kMaxDepth / 2];  // a copy, if its last step reaches past the weight
 };
 
