@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -36,11 +37,14 @@ def forget_earlier_answers(alias: str, version: str) -> None:
             vars(module)["bnb"] = importlib.import_module(alias)
 
 
-def _install_quantizers(auto: ModuleType) -> None:
-    from bnb_ops.hf import quantizers
+def _quantizer(name: str, *args: Any, **kwargs: Any) -> Any:
+    # Imported late: that module needs transformers' quantizers, and may be what is importing them.
+    return getattr(importlib.import_module("bnb_ops.hf.quantizers"), name)(*args, **kwargs)
 
-    auto.AUTO_QUANTIZER_MAPPING["bitsandbytes_4bit"] = quantizers.Quantizer4bit
-    auto.AUTO_QUANTIZER_MAPPING["bitsandbytes_8bit"] = quantizers.Quantizer8bit
+
+def _install_quantizers(auto: ModuleType) -> None:
+    auto.AUTO_QUANTIZER_MAPPING["bitsandbytes_4bit"] = partial(_quantizer, "Quantizer4bit")
+    auto.AUTO_QUANTIZER_MAPPING["bitsandbytes_8bit"] = partial(_quantizer, "Quantizer8bit")
 
 
 # Each runs on its module as soon as that is imported.

@@ -50,6 +50,10 @@ def test_enable(tmp_path, installed, late):
     assert ("bitsandbytes was imported before" in done.stderr) == (installed and late)
 
 
+def test_our_quantizers_can_be_imported_before_transformers():
+    run_python("import bnb_ops; bnb_ops.hf.enable(); import bnb_ops.hf.quantizers")
+
+
 def test_without_enable_both_libraries_work_side_by_side():
     run_python("""
         import bnb_ops, bitsandbytes, torch
