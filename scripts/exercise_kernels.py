@@ -52,8 +52,10 @@ def products_4bit(most_rows):
         for m in (1, 2, 7, 15, 30, 45, 60, 90, 120, 140, 180, 250):
             if m <= (128 if dtype == torch.float32 else most_ragged if k % 32 else most_rows):
                 bnb_ops.matmul_4bit(randn(m, k, dtype=dtype), packed, state, bias=randn(n, dtype=dtype))
-    for blocksize, k, m in itertools.product((32, 256), (67, 8255), (1, 4, 9)):
-        bnb_ops.matmul_4bit(randn(m, k), *F.quantize_nf4(randn(33, k), blocksize=blocksize, compress_statistics=True))
+    for blocksize, k, m in itertools.product((32, 256), (32, 67, 127, 8255), (1, 4, 9, 135)):
+        if m < 10 or not args.without_cublas:
+            weight = F.quantize_nf4(randn(33, k), blocksize=blocksize, compress_statistics=True)
+            bnb_ops.matmul_4bit(randn(m, k), *weight)
 
 
 def grouped_products():

@@ -166,6 +166,15 @@ def test_long_rows_that_start_inside_a_block(capped, k, blocksize, dtype):
 
 
 @pytest.mark.parametrize(
+    ("m", "k"), [(5, 32), (3, 16448), (3, 16449), (40, 8321), (130, 8194), (250, 4160), (385, 4161), (1030, 191)]
+)
+def test_rows_and_columns_past_one_pass(capped, m, k):
+    packed, state = quantized(101, k, capped)
+    x, bias = (torch.randn(shape, device=capped, dtype=torch.bfloat16) for shape in ((m, k), (101,)))
+    check(x, packed, state, bias)
+
+
+@pytest.mark.parametrize(
     ("n", "k"), [(8192, 1025), (8203, 1031), (4099, 2050), (2051, 4100), (4097, 1544), (8193, 272)]
 )
 @pytest.mark.parametrize(("blocksize", "nested", "dtype"), [(32, False, torch.float16), (256, True, torch.bfloat16)])

@@ -16,8 +16,7 @@ struct Level {
   decltype(Backend::product_int8) product_int8;
   decltype(Backend::product_4bit) product_4bit_bf16 = nullptr;
   bool fast_bf16_gemm = false;  // torch's own: without a dot product for it, it is far slower than in fp32
-  int64_t fused_bf16_rows = kMaxFusedRows;
-  int64_t seamed_bf16_rows = kMaxFusedRows;  // where k is no multiple of 64
+  bool has_tiles = false;
 };
 
 // In the order that detect_level counts them.
@@ -28,7 +27,7 @@ constexpr Level kLevels[] = {{&scalar_kernels, product_int8_scalar},
                              {&avx512_kernels, product_int8_avx2},
                              {&avx512_kernels, product_int8_vnni},
                              {&avx512_kernels, product_int8_vnni, product_4bit_bf16, true},
-                             {&avx512_kernels, product_int8_amx, product_4bit_amx, true, kMaxTileRows, 16}};
+                             {&avx512_kernels, product_int8_amx, product_4bit_amx, true, true}};
 #elif defined(BNB_ARM)
 constexpr const char* kLevelNames = "scalar neon neondot neonbf16";
 constexpr Level kLevels[] = {{&scalar_kernels, product_int8_scalar},
@@ -118,10 +117,10 @@ bool beats_fp32_gemm([[maybe_unused]] int level) {
 Route route_4bit(Context& context, const Product4& args) {
   const int level = active_level;
   const bool native = args.dtype == DType::bf16 && kLevels[level].fast_bf16_gemm;
+  // Tiles keep up with a GEMM at any rows, if the weight has work for every thread.
+  const int64_t most_on_tiles = args.n >= int64_t{kTileGroup} * context.threads ? args.m : 256;
   // In blocks of 32 the fused product is in fp32, and a bf16 GEMM soon catches up.
-  const int64_t most_in_bf16 = scale_covers_64(args)   ? kLevels[level].fused_bf16_rows
-                               : blocks_reach_64(args) ? kLevels[level].seamed_bf16_rows
-                                                       : 16;
+  const int64_t most_in_bf16 = !blocks_reach_64(args) ? 16 : kLevels[level].has_tiles ? most_on_tiles : kMaxFusedRows;
   const int64_t most = native ? most_in_bf16 : beats_fp32_gemm(level) ? args.m : kMaxFusedRows;
   // One lane's running sum is too long for fp32 accuracy.
   const int64_t fused_rows = level != 0 ? most : args.dtype != DType::f32 ? 4 : 0;

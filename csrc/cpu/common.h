@@ -8,9 +8,11 @@
 
 #ifdef _MSC_VER
 #define BNB_INLINE __forceinline
+#define BNB_NOINLINE __declspec(noinline)
 #define BNB_UNROLL
 #else
 #define BNB_INLINE inline __attribute__((always_inline))
+#define BNB_NOINLINE __attribute__((noinline))
 #define BNB_UNROLL _Pragma("GCC unroll 32")
 #endif
 

@@ -50,6 +50,12 @@ bool may_use_tiles() {
 #endif
 }
 
+#ifdef BNB_MODEL_TILES
+constexpr bool kModelsTiles = true;
+#else
+constexpr bool kModelsTiles = false;
+#endif
+
 bool has(uint32_t word, uint32_t bits) { return (word & bits) == bits; }
 
 }  // namespace
@@ -75,6 +81,7 @@ int detect_level() {
   if (!has(saved, zmm_state) || !has(extended.ebx, avx512_f_dq_bw_vl)) return kAvx2;
   if (!has(extended.ecx, avx512_vnni)) return kAvx512;
   if (extended.eax < 1 || !has(cpuid(7, 1).eax, avx512_bf16)) return kAvx512Vnni;
+  if (kModelsTiles) return kAmx;
   return has(extended.edx, amx_bf16_tile_int8) && has(saved, tile_state) && may_use_tiles() ? kAmx : kAvx512Bf16;
 }
 

@@ -8,7 +8,7 @@ namespace bnb::cpu {
 
 // The fused product takes so many rows at a time, and keeps their sums on the stack.
 constexpr int64_t kMaxFusedRows = 64;
-constexpr int64_t kMaxTileRows = 256;  // on AMX
+constexpr int kTileGroup = 32;  // features that a thread takes at a time, on AMX
 
 struct Kernels {
   decltype(Backend::quantize_4bit) quantize_4bit;

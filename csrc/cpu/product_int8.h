@@ -41,11 +41,13 @@ class Int8Product {
 
  public:
   Int8Product(Context& context, const ProductInt8& args) : args_(args), whole_(round_up(args.k, Dot::kBytes)) {
-    // A row's last vector runs on into the next rows, where it meets zeros. The last rows are read from a copy.
-    first_copied_ = whole_ == args.k ? args.n : greater(args.n - ceil_div(Dot::kBytes, args.k), 0) / kGroup * kGroup;
-    const int64_t copied = (args.n - first_copied_) * args.k;
-    last_rows_ = allocate<int8_t>(context, copied + Dot::kBytes);
-    memcpy(last_rows_, static_cast<const int8_t*>(args.weight.data) + first_copied_ * args.k, copied);
+    // A row's last vector runs on into the next rows, where it meets zeros, and tiles read whole groups of rows. So the
+    // last rows may be read from a copy.
+    const int64_t overrun = whole_ == args.k ? 0 : ceil_div(Dot::kBytes, args.k);
+    first_copied_ = overrun > 0 || kOnTiles ? greater(args.n - overrun, 0) / kGroup * kGroup : args.n;
+    const int64_t copied = args.n - first_copied_;
+    last_rows_ = allocate<int8_t>(context, round_up(copied, kGroup) * args.k + Dot::kBytes);
+    memcpy(last_rows_, static_cast<const int8_t*>(args.weight.data) + first_copied_ * args.k, copied * args.k);
     codes_ = allocate<int8_t>(context, args.m * args.k);
     absmax_ = allocate<float>(context, args.m);
     auto* is_outlier_column = allocate<uint8_t>(context, args.k);

@@ -31,9 +31,10 @@ struct X86 {
     store128(to, _mm_packus_epi16(pairs(ranks), pairs(ranks + 16)));
   }
 
+  template <auto kHint = _MM_HINT_T0>
   static BNB_INLINE void prefetch(const void* buffer, int64_t offset) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer could not leave its buffer
-    _mm_prefetch(reinterpret_cast<const char*>(reinterpret_cast<intptr_t>(buffer) + offset), _MM_HINT_T0);
+    _mm_prefetch(reinterpret_cast<const char*>(reinterpret_cast<intptr_t>(buffer) + offset), kHint);
   }
 };
 

@@ -24,6 +24,7 @@ constexpr Spread kSpread;
 
 // A step is `kStep` weights. They share a scale, unless `kSeamed`: then a block may end inside each step.
 // Rows count from the start of their first byte, and those of one parity come before those of the other.
+// Where k is odd, a row may be read one byte past its last step.
 template <class V, int kFeatures, int kStep, int64_t kMaxDepth, bool kSeamed = false>
 class WeightSlab {
  public:
@@ -52,26 +53,26 @@ class WeightSlab {
       // Past the last row, the first one is computed again and dropped.
       const int64_t row = start + (row_of(i, k) < left ? row_of(i, k) * k : 0);
       const int64_t element = place(args, i, row);
-      const int64_t end = lesser(element + depth, row + k);
+      const int64_t end = lesser(element + depth + int{kSeamed}, row + k);
       float* own = decoded_ + i * (steps + 1);
       decode_steps(view, element, end, own);
       scales[i] = own;
       if constexpr (kSeamed) {
         // Weights past the row meet zeros, but the next row's scale might be NaN.
         own[steps] = own[(end - 1) / kStep - element / kStep];
-        if (const int64_t stored = start + left * k - element; stored < depth) {
-          memset(last_row_, 0, depth / 2);
+        if (const int64_t stored = start + left * k - element; stored < depth + k % 2) {
+          memset(last_row_, 0, depth / 2 + 1);
           packed[i] = static_cast<const uint8_t*>(memcpy(last_row_, packed[i], ceil_div(stored, 2)));
         }
       }
     }
   }
 
- private:
-  static BNB_INLINE int row_of(int feature, int64_t k) {
-    return kSeamed && k % 2 != 0 ? 2 * feature % kFeatures + 2 * feature / kFeatures : feature;
+  static BNB_INLINE int64_t row_of(uint64_t feature, int64_t k) {
+    return int64_t(kSeamed && k % 2 != 0 ? 2 * feature % kFeatures + 2 * feature / kFeatures : feature);
   }
 
+ private:
   // Returns the slab's first element in the row that starts at element `row`.
   BNB_INLINE int64_t place(const Product4& args, int feature, int64_t row) {
     const int64_t element = (row & -2) + first;
@@ -109,7 +110,7 @@ class WeightSlab {
   static constexpr int kStepShift = kStep == 64 ? 6 : 5;
   static constexpr int64_t kMaxScales = kFeatures * (kMaxDepth / kStep + 1) + 16;  // and a vector past the last
   float decoded_[kMaxScales];
-  uint8_t last_row_[kMaxDepth / 2];  // a copy, if its last step reaches past the weight
+  uint8_t last_row_[kMaxDepth / 2 + 1];  // a copy, if its last step reaches past the weight
 };
 
 }  // namespace
