@@ -10,10 +10,12 @@
 #define BNB_INLINE __forceinline
 #define BNB_NOINLINE __declspec(noinline)
 #define BNB_UNROLL
+#define BNB_KEEP_LOOP
 #else
 #define BNB_INLINE inline __attribute__((always_inline))
 #define BNB_NOINLINE __attribute__((noinline))
 #define BNB_UNROLL _Pragma("GCC unroll 32")
+#define BNB_KEEP_LOOP _Pragma("GCC unroll 1")  // for the vectorizer, which runs after short loops are unrolled
 #endif
 
 namespace bnb::cpu {

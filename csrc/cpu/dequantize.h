@@ -16,19 +16,30 @@ void decode_span(const Weight4& weight, int64_t first, int64_t end, T* output) {
   float scales[(kElementsPerTask >> kMinBlockShift) + 1];
   decode_scales<V>(view_of(weight.scales), first_block, ((end - 1) >> shift) - first_block + 1, scales);
 
-  int64_t i = first;
-  const auto one_by_one = [&](int64_t stop) {
-    for (; i < stop; ++i) {
-      Scalar::store(output + (i - first), values[code_in_byte(packed[i / 2], i)] * scales[(i >> shift) - first_block]);
-    }
+  const auto scale_at = [&](int64_t i) { return scales[(i >> shift) - first_block]; };
+  const auto one_by_one = [&](int64_t i, int64_t stop) {
+    for (; i < stop; ++i) Scalar::store(output + (i - first), values[code_in_byte(packed[i / 2], i)] * scale_at(i));
   };
-  one_by_one(lesser(end, round_up(first, 32)));
-  for (const int64_t whole = end / 32 * 32; i < whole;) {
-    const int64_t stop = lesser(whole, ((i >> shift) + 1) << shift);
-    const auto table = V::scaled(values, scales[(i >> shift) - first_block]);
+  const auto by_vectors = [&](int64_t i, int64_t stop, float scale) {
+    const auto table = V::scaled(values, scale);
     for (; i < stop; i += 2 * V::kLanes) V::decode(packed + (i >> 1), table, output + (i - first));
+  };
+  const int64_t first_whole = round_up(first, 32);
+  const int64_t end_whole = end & -32;
+  if (first_whole >= end_whole) return one_by_one(first, end);
+  // A ragged end is decoded as 32 elements that reach into the middle, which is then written over them.
+  if (const int64_t paired = round_up(first, 2); first < first_whole) {
+    one_by_one(first, paired);
+    by_vectors(paired, paired + 32, scale_at(first));
   }
-  one_by_one(end);
+  if (const int64_t paired = end & -2; end_whole < end) {
+    one_by_one(paired, end);
+    by_vectors(paired - 32, paired, scale_at(end_whole));
+  }
+  for (int64_t i = first_whole, stop = 0; i < end_whole; i = stop) {
+    stop = lesser(end_whole, ((i >> shift) + 1) << shift);
+    by_vectors(i, stop, scale_at(i));
+  }
 }
 
 // The processor does not foresee short rows that lie far apart.

@@ -75,6 +75,8 @@ class FusedProduct {
   // With several tiles of rows, the first keeps the decoded weights for the others. Then those must fit L1 too.
   static constexpr int64_t kKeptDepth = kStretchBytes * 3 / 4 / (kGroup * int64_t{sizeof(Element)});
   static constexpr int64_t kSlabDepth = 8192;
+  // In bytes. A tile of short rows is over before memory answers.
+  static constexpr int64_t kLeastAhead = 8192;
   // Where the slab of a weight with odd k puts each of a group's rows.
   static constexpr uint8_t kByParity[kGroup] = {0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15};
 
@@ -216,6 +218,7 @@ class FusedProduct {
     const int64_t to_next_stretch = stretch.first + depth_ < pitch_ ? depth_ : kGroup * args_.k - stretch.first;
     if (keeps_weights()) return to_next_stretch / 2;
     const int64_t down = kTileFeatures * period_ * args_.k;
+    if (depth_ == pitch_ && down / 2 < kLeastAhead) return kLeastAhead;
     const bool is_last = (feature + kTileFeatures) * period_ % kGroup == 0;
     return (is_last ? down - kGroup * args_.k + to_next_stretch : down) / 2;
   }

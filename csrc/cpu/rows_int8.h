@@ -1,53 +1,30 @@
-// A matrix to and from int8 codes with one scale a row. The loops are plain, for the compiler to vectorize.
+// A matrix to and from int8 codes with one scale a row.
 #pragma once
 
-#include "cpu/simd_scalar.h"
+#include "cpu/columns_int8.h"
 
 namespace bnb::cpu {
 namespace {
 
-constexpr int64_t kRowPiece = 1024;
-
 template <class V, class T>
-void find_outlier_columns(Context& context, const QuantizeInt8& args) {
-  const float limit = outlier_limit(args.threshold);
-  const int64_t grain = kElementsPerTask / (kRowPiece * args.rows);
-  parallel_for(context, ceil_div(args.columns, kRowPiece), grain, [&](int64_t begin, int64_t end) {
-    for (int64_t first = begin * kRowPiece; first < end * kRowPiece; first += kRowPiece) {
-      const int64_t count = lesser(kRowPiece, args.columns - first);
-      float values[kRowPiece];
-      int32_t found[kRowPiece] = {};
-      for (int64_t row = 0; row < args.rows && args.threshold > 0; ++row) {
-        load_floats<V>(static_cast<const T*>(args.input.data) + row * args.columns + first, count, values);
-        for (int64_t i = 0; i < count; ++i) found[i] |= is_outlier(values[i], limit) ? 1 : 0;
-      }
-      for (int64_t i = 0; i < count; ++i)
-        static_cast<uint8_t*>(args.outlier_columns.data)[first + i] = uint8_t(found[i]);
-    }
+BNB_INLINE float quantize_row(const T* input, int64_t columns, float limit, const uint8_t* outlier_columns,
+                              uint8_t* codes) {
+  auto largest = V::zeros();
+  for_each_vector<V>(columns, [&]<class W>(W, int64_t first) {
+    const FloatLanes<W> values(input + first);
+    float kept[W::kLanes];
+    store_lanes<W>(kept, [&](int i) { return unless_outlier(values.at[i], limit); });
+    largest = V::max_magnitude(largest, W::kLanes == 1 ? V::splat(kept[0]) : V::load(kept));
   });
-}
-
-template <class V, class T>
-float quantize_row(const T* input, int64_t columns, float limit, const uint8_t* outlier_columns, uint8_t* codes) {
-  float values[kRowPiece];
-  uint32_t largest = 0;
-  for (int64_t first = 0; first < columns; first += kRowPiece) {
-    const int64_t count = lesser(kRowPiece, columns - first);
-    load_floats<V>(input + first, count, values);
-    for (int64_t i = 0; i < count; ++i) {
-      const uint32_t bits = magnitude_bits(unless_outlier(values[i], limit));
-      largest = bits > largest ? bits : largest;
-    }
-  }
-  const float multiplier = int8_multiplier(float_of(largest));
-  for (int64_t first = 0; first < columns; first += kRowPiece) {
-    const int64_t count = lesser(kRowPiece, columns - first);
-    load_floats<V>(input + first, count, values);
-    for (int64_t i = 0; i < count; ++i) {
-      codes[first + i] = uint8_t(int8_code_bits(values[i], multiplier) & (outlier_columns[first + i] - 1U));
-    }
-  }
-  return float_of(largest);
+  const float absmax = V::largest(largest);
+  const float multiplier = int8_multiplier(absmax);
+  for_each_vector<V>(columns, [=]<class W>(W, int64_t first) {
+    const FloatLanes<W> values(input + first);
+    const ByteLanes<W> dropped(outlier_columns + first);
+    store_low_bytes<W>(codes + first,
+                       [&](int i) { return int8_code_bits(values.at[i], multiplier) & (dropped.at[i] - 1); });
+  });
+  return absmax;
 }
 
 template <class V>
@@ -65,42 +42,41 @@ void quantize_rows(Context& context, const QuantizeInt8& args) {
   });
 }
 
-// `decode(row, first column, count, floats)` makes a piece of the output.
-template <class V, class Arguments, class Decode>
-void fill_rows(Context& context, const Arguments& args, const Decode& decode) {
+// `fill(row, its output)`
+template <class Arguments, class Fill>
+void fill_rows(Context& context, const Arguments& args, const Fill& fill) {
   with_dtype(args.dtype, [&]<class T>(T) {
     parallel_for(context, args.rows, kElementsPerTask / args.columns, [&](int64_t begin, int64_t end) {
-      float values[kRowPiece];
-      for (int64_t row = begin; row < end; ++row) {
-        for (int64_t first = 0; first < args.columns; first += kRowPiece) {
-          const int64_t count = lesser(kRowPiece, args.columns - first);
-          decode(row, first, count, values);
-          store_floats<V>(values, count, static_cast<T*>(args.output.data) + row * args.columns + first);
-        }
-      }
+      for (int64_t row = begin; row < end; ++row) fill(row, static_cast<T*>(args.output.data) + row * args.columns);
     });
   });
 }
 
 template <class V>
 void dequantize_rows(Context& context, const DequantizeRows& args) {
-  fill_rows<V>(context, args, [&](int64_t row, int64_t first, int64_t count, float* __restrict values) {
+  fill_rows(context, args, [&](int64_t row, auto* output) {
     const int64_t source = picked_row(args.picks, row);
     const float step = int8_step(static_cast<const float*>(args.absmax.data)[source]);
-    const int8_t* codes = static_cast<const int8_t*>(args.codes.data) + source * args.columns + first;
-    for (int64_t i = 0; i < count; ++i) values[i] = float(codes[i]) * step;
+    const uint8_t* codes = static_cast<const uint8_t*>(args.codes.data) + source * args.columns;
+    for_each_vector<V>(args.columns, [=]<class W>(W, int64_t first) {
+      const ByteLanes<W> bytes(codes + first);
+      store_lanes<W>(output + first, [&](int i) { return float(int32_t(bytes.at[i] << 24) >> 24) * step; });
+    });
   });
 }
 
 template <class V>
 void dequantize_sums(Context& context, const DequantizeSums& args) {
-  fill_rows<V>(context, args, [&](int64_t row, int64_t first, int64_t count, float* __restrict values) {
-    const int32_t* sums = static_cast<const int32_t*>(args.sums.data) + row * args.columns + first;
+  fill_rows(context, args, [&](int64_t row, auto* output) {
+    const int32_t* sums = static_cast<const int32_t*>(args.sums.data) + row * args.columns;
     const float of_row = static_cast<const float*>(args.row_absmax.data)[row];
-    const float* of_columns = static_cast<const float*>(args.column_absmax.data) + first;
-    for (int64_t i = 0; i < count; ++i) values[i] = scaled_sum(sums[i], of_row, of_columns[i]);
-    if (args.bias.data == nullptr) return;
-    for (int64_t i = 0; i < count; ++i) values[i] += static_cast<const float*>(args.bias.data)[first + i];
+    const auto* of_columns = static_cast<const float*>(args.column_absmax.data);
+    const auto* bias = static_cast<const float*>(args.bias.data);
+    for_each_vector<V>(args.columns, [=]<class W>(W, int64_t first) {
+      const auto scaled = [&](int i) { return scaled_sum(sums[first + i], of_row, of_columns[first + i]); };
+      if (bias == nullptr) return store_lanes<W>(output + first, scaled);
+      store_lanes<W>(output + first, [&](int i) { return scaled(i) + bias[first + i]; });
+    });
   });
 }
 

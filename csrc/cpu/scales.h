@@ -8,11 +8,8 @@ namespace {
 
 template <class V, class T>
 BNB_INLINE void decode_bytes(const uint8_t* codes, const float* map, float scale, int64_t count, T* to) {
-  int64_t i = 0;
-  for (; i + V::kLanes <= count; i += V::kLanes) {
-    V::store(to + i, V::mul(V::map_bytes(map, codes + i), V::splat(scale)));
-  }
-  for (; i < count; ++i) Scalar::store(to + i, map[codes[i]] * scale);
+  for_each_vector<V>(
+      count, [=]<class W>(W, int64_t i) { W::store(to + i, W::mul(W::map_bytes(map, codes + i), W::splat(scale))); });
 }
 
 template <class V>

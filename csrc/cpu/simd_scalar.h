@@ -93,18 +93,25 @@ struct Scalar {
   static BNB_INLINE void prefetch(const void* /*buffer*/, int64_t /*offset*/) {}
 };
 
+// Calls `body(V{}, first)` for vectors that cover `count` elements. The last one may overlap the one before it.
+template <class V, class Body>
+BNB_INLINE void for_each_vector(int64_t count, const Body& body) {
+  if (count < V::kLanes) {
+    for (int64_t first = 0; first < count; ++first) body(Scalar{}, first);
+    return;
+  }
+  for (int64_t first = 0; first < count - V::kLanes; first += V::kLanes) body(V{}, first);
+  body(V{}, count - V::kLanes);
+}
+
 template <class V, class T>
 BNB_INLINE void load_floats(const T* from, int64_t count, float* to) {
-  int64_t i = 0;
-  for (; i + V::kLanes <= count; i += V::kLanes) V::store(to + i, V::load(from + i));
-  for (; i < count; ++i) to[i] = Scalar::load(from + i);
+  for_each_vector<V>(count, [=]<class W>(W, int64_t i) { W::store(to + i, W::load(from + i)); });
 }
 
 template <class V, class T>
 BNB_INLINE void store_floats(const float* from, int64_t count, T* to) {
-  int64_t i = 0;
-  for (; i + V::kLanes <= count; i += V::kLanes) V::store(to + i, V::load(from + i));
-  for (; i < count; ++i) Scalar::store(to + i, from[i]);
+  for_each_vector<V>(count, [=]<class W>(W, int64_t i) { W::store(to + i, W::load(from + i)); });
 }
 
 }  // namespace
