@@ -16,6 +16,8 @@ from benchmarks.report import Table, ranked, versus
 from benchmarks.sweep_cases import OTHERS, PRODUCTS, Case
 
 Timer = Callable[[], float]
+# Just under a round size, a row has its longest ragged end.
+NEIGHBOURS = {"m + 1": ("m", 1), "n + 1": ("n", 1), "k + 1": ("k", 1), "n - 1": ("n", -1), "k - 1": ("k", -1)}
 
 
 def _timer(case: Case, interface: str, library, s: Settings) -> Timer:
@@ -63,7 +65,10 @@ def _steps(case: Case, grown: str, s: Settings) -> dict[str, float | str | None]
         time, other_time = _in_turns(s.device, timer, _timer(case, "captured", bnb_ops, other))
         return other_time / time / more_work
 
-    steps = {f"{size} + 1": against(**{size: getattr(s, size) + 1}) if size in case.sizes else None for size in "mnk"}
+    steps = {
+        name: against(**{size: getattr(s, size) + step}) if size in case.sizes else None
+        for name, (size, step) in NEIGHBOURS.items()
+    }
     tenfold = {grown: 10 * getattr(s, grown)}
     small, large = (_allocated(case.public(bnb_ops, size)) for size in (s, changed(s, **tenfold)))
     memory = large / small / 10 if small else None
