@@ -22,7 +22,7 @@
 namespace bnb::cpu {
 namespace {
 
-constexpr int kSide = 16;  // rows of a tile, each of 64 bytes
+constexpr int64_t kSide = 16;  // rows of a tile, each of 64 bytes
 
 // GCC's tile intrinsics do not tell it which memory they touch.
 BNB_INLINE void order_memory() {

@@ -15,7 +15,7 @@ struct TileDot {
   // A tile of fewer rows is narrower in memory. What is read beside it lands in sums that are dropped.
   static void multiply_group(const int8_t* weights, int64_t pitch, const int8_t* codes, int64_t depth, int64_t rows,
                              uint32_t (*sums)[kSide]) {
-    for (int64_t first = 0; first < rows; first += int64_t{4} * kSide) {
+    for (int64_t first = 0; first < rows; first += 4 * kSide) {
       const auto height = [&](int64_t tile) { return lesser(kSide, rows - first - tile * kSide); };
       zero_sums();
       for (int64_t k = 0; k < depth; k += kBytes) {

@@ -238,7 +238,7 @@ class FusedProduct {
         }
       }
     }
-    BNB_UNROLL for (int r = 0; r < kRows; ++r) V::add_sums(totals[r], sums + r * kGroup);
+    BNB_UNROLL for (int64_t r = 0; r < kRows; ++r) V::add_sums(totals[r], sums + r * kGroup);
   }
 
   Product4 args_;  // of the batch of rows in hand
