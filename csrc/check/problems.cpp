@@ -32,7 +32,7 @@ class Data {
   Buffer place(const Floats& values, DType dtype) {
     Bytes stored(values.size() * size_of(dtype));
     cpu::with_dtype(dtype, [&]<class T>(T) {
-      cpu::store_floats<cpu::Scalar>(values.data(), std::ssize(values), reinterpret_cast<T*>(stored.data()));
+      cpu::convert_floats<cpu::Scalar>(values.data(), std::ssize(values), reinterpret_cast<T*>(stored.data()));
     });
     return bench_.place(stored);
   }
@@ -69,7 +69,7 @@ class Data {
     const Bytes stored = bench_.fetch(buffer, count * size_of(dtype));
     Floats values(count);
     cpu::with_dtype(dtype, [&]<class T>(T) {
-      cpu::load_floats<cpu::Scalar>(reinterpret_cast<const T*>(stored.data()), count, values.data());
+      cpu::convert_floats<cpu::Scalar>(reinterpret_cast<const T*>(stored.data()), count, values.data());
     });
     return values;
   }

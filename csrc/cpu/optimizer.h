@@ -57,7 +57,7 @@ class Stepper {
           block.p[i] = round_stochastically(block.p[i], c.random_key, first + i);
       }
       const StepTensor& tensor = args_.tensors[index];
-      store_floats<V>(block.p, count, static_cast<T*>(tensor.parameter.data) + first);
+      convert_floats<V>(block.p, count, static_cast<T*>(tensor.parameter.data) + first);
       for (int j = 0; j < kMoments; ++j) store_moment(tensor, j, first, count, block.moments[j]);
     });
   }
@@ -115,8 +115,8 @@ class Stepper {
           const int64_t count = lesser(kStateBlock, tensor.count - first);
           if (count < kStateBlock) block = {};
           prefetch_after(tensor, first);
-          load_floats<V>(static_cast<const T*>(tensor.parameter.data) + first, count, block.p);
-          load_floats<V>(static_cast<const T*>(tensor.grad.data) + first, count, block.g);
+          convert_floats<V>(static_cast<const T*>(tensor.parameter.data) + first, count, block.p);
+          convert_floats<V>(static_cast<const T*>(tensor.grad.data) + first, count, block.g);
           for (int j = 0; j < kMoments; ++j) load_moment(tensor, j, first, count, block.moments[j]);
           body(index, chunk, first, count, block);
         }
@@ -157,7 +157,7 @@ class Stepper {
       decode_bytes<V>(state_at<uint8_t>(tensor, moment, first), map_of(moment), absmax_at(tensor, moment, first), count,
                       to);
     } else {
-      load_floats<V>(state_at<float>(tensor, moment, first), count, to);
+      convert_floats<V>(state_at<float>(tensor, moment, first), count, to);
     }
   }
 
@@ -180,7 +180,7 @@ class Stepper {
       searches_[is_state2(kRule, moment) ? 1 : 0].rank_all(values, kStateBlock, codes, absmax < 0x1p126F);
       if (count < kStateBlock) memcpy(state_at<uint8_t>(tensor, moment, first), ragged, count);
     } else {
-      store_floats<V>(values, count, state_at<float>(tensor, moment, first));
+      convert_floats<V>(values, count, state_at<float>(tensor, moment, first));
     }
   }
 

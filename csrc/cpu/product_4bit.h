@@ -169,7 +169,8 @@ class FusedProduct {
   void store_group(int64_t first_feature, const Sums& sums) const {
     const int64_t count = lesser(kGroup, args_.n - first_feature);
     float bias[kGroup] = {};
-    if (args_.bias.data != nullptr) load_floats<V>(static_cast<const T*>(args_.bias.data) + first_feature, count, bias);
+    if (args_.bias.data != nullptr)
+      convert_floats<V>(static_cast<const T*>(args_.bias.data) + first_feature, count, bias);
     for (int64_t row = 0; row < args_.m; ++row) {
       float results[kGroup];
       BNB_UNROLL for (int i = 0; i < kGroup; i += V::kLanes) {
@@ -178,7 +179,7 @@ class FusedProduct {
                                  : V::load(sums[row] + i);
         V::store(results + i, V::add(ordered, V::load(bias + i)));
       }
-      store_floats<V>(results, count, static_cast<T*>(args_.output.data) + row * args_.n + first_feature);
+      convert_floats<V>(results, count, static_cast<T*>(args_.output.data) + row * args_.n + first_feature);
     }
   }
 
@@ -218,7 +219,7 @@ class FusedProduct {
     const int64_t to_next_stretch = stretch.first + depth_ < pitch_ ? depth_ : kGroup * args_.k - stretch.first;
     if (keeps_weights()) return to_next_stretch / 2;
     const int64_t down = kTileFeatures * period_ * args_.k;
-    if (depth_ == pitch_ && down / 2 < kLeastAhead) return kLeastAhead;
+    if (depth_ == pitch_) return greater(down / 2, kLeastAhead);
     const bool is_last = (feature + kTileFeatures) * period_ % kGroup == 0;
     return (is_last ? down - kGroup * args_.k + to_next_stretch : down) / 2;
   }

@@ -207,7 +207,7 @@ class TileProduct {
     const int64_t features = lesser(kTileGroup, args_.n - first_feature);
     float bias[kTileGroup] = {};
     if (args_.bias.data != nullptr)
-      load_floats<Avx512>(static_cast<const BFloat16*>(args_.bias.data) + first_feature, features, bias);
+      convert_floats<Avx512>(static_cast<const BFloat16*>(args_.bias.data) + first_feature, features, bias);
     auto* output = static_cast<BFloat16*>(args_.output.data) + first_row_ * args_.n + first_feature;
     for (int64_t first = 0; first < rows_; first += kSide) {
       const auto& tiles = sums[first / (2 * kSide)][first / kSide % 2];
@@ -218,7 +218,7 @@ class TileProduct {
           const __m512 totals = _mm512_castsi512_ps(halves[i].rows[row - first]);
           Avx512::store(results + i * kSide, Avx512::add(totals, Avx512::load(bias + i * kSide)));
         }
-        store_floats<Avx512>(results, features, output + row * args_.n);
+        convert_floats<Avx512>(results, features, output + row * args_.n);
       }
     }
   }

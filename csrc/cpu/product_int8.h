@@ -147,8 +147,8 @@ class Int8Product {
       for (int f = 0; f < kGroup; ++f) {
         results[f] = (float(int32_t(tile.sums[r][f] - excess)) * step + tile.outliers[r][f]) * steps[f] + shifts[f];
       }
-      store_floats<V>(results, lesser(kGroup, args_.n - first_feature),
-                      static_cast<T*>(args_.output.data) + row * args_.n + first_feature);
+      convert_floats<V>(results, lesser(kGroup, args_.n - first_feature),
+                        static_cast<T*>(args_.output.data) + row * args_.n + first_feature);
     }
   }
 

@@ -104,13 +104,8 @@ BNB_INLINE void for_each_vector(int64_t count, const Body& body) {
   body(V{}, count - V::kLanes);
 }
 
-template <class V, class T>
-BNB_INLINE void load_floats(const T* from, int64_t count, float* to) {
-  for_each_vector<V>(count, [=]<class W>(W, int64_t i) { W::store(to + i, W::load(from + i)); });
-}
-
-template <class V, class T>
-BNB_INLINE void store_floats(const float* from, int64_t count, T* to) {
+template <class V, class From, class To>
+BNB_INLINE void convert_floats(const From* from, int64_t count, To* to) {
   for_each_vector<V>(count, [=]<class W>(W, int64_t i) { W::store(to + i, W::load(from + i)); });
 }
 
