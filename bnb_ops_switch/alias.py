@@ -16,7 +16,7 @@ from bnb_ops_switch import internals
 
 ALIAS = "bitsandbytes"
 # The release whose API and formats we match. Libraries compare it with their minimums.
-API_VERSION = "0.50.2"
+API_VERSION = "0.51.0"
 
 options = {"dense_experts": False, "scale_search": False}
 

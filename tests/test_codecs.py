@@ -133,8 +133,22 @@ def test_quant_storage_relabels_the_bytes(device, storage):
     assert packed.shape == (256 // storage.itemsize, 1)
     assert same_bits(packed.view(-1).view(torch.uint8), F.quantize_nf4(weight)[0].view(-1))
     assert error(F.dequantize_4bit(packed, state), weight) < 0.1
-    with pytest.raises(ValueError, match="3 packed bytes cannot be stored as"):
-        F.quantize_nf4(weight[0, :6], quant_storage=storage)
+
+
+@pytest.mark.parametrize("storage", FLOATS)
+@pytest.mark.parametrize("count", [1, 6, 65, 195])
+def test_quant_storage_is_padded_as_in_bitsandbytes(device, storage, count):
+    weight = torch.randn(count)
+    theirs, their_state = pytest.importorskip("bitsandbytes").functional.quantize_nf4(weight, quant_storage=storage)
+    packed, state = F.quantize_nf4(weight.to(device), quant_storage=storage)
+    assert (packed.shape, packed.dtype) == (theirs.shape, storage)
+    assert not packed.view(-1).view(torch.uint8)[(count + 1) // 2 :].any()
+    expected = F.dequantize_4bit(*F.quantize_nf4(weight.to(device)))
+    assert same_bits(F.dequantize_4bit(packed, state), expected)
+    loaded = F.QuantState.from_dict(their_state.as_dict(packed=True), device)
+    assert same_bits(F.dequantize_4bit(theirs.to(device), loaded), expected)
+    with pytest.raises(RuntimeError, match="are needed for a weight"):
+        F.dequantize_4bit(torch.cat([packed, packed[:1]]), state)
 
 
 def test_preallocated_results(device):

@@ -35,7 +35,7 @@ import accelerate, importlib.metadata, peft, bitsandbytes.nn.modules
 from bitsandbytes.functional import QuantState
 assert bitsandbytes.nn.modules is bnb_ops.nn.modules and QuantState is bnb_ops.functional.QuantState
 assert bitsandbytes.matmul_4bit is bnb_ops.matmul_4bit
-assert bitsandbytes.__version__ == importlib.metadata.version("bitsandbytes") == "0.50.2"
+assert bitsandbytes.__version__ == importlib.metadata.version("bitsandbytes") == "0.51.0"
 assert accelerate.utils.is_bnb_available("0.48") and peft.import_utils.is_bnb_4bit_available()
 assert importlib.util.find_spec("bitsandbytes.no_such_module") is None
 """

@@ -79,6 +79,15 @@ def test_a_narrow_layer_trains_after_it_has_run_in_eval_mode(device):
     assert error(x.grad[0], F.dequantize_4bit(layer.weight, layer.quant_state).sum(0)) < 2**-7
 
 
+def test_a_padded_weight_is_saved_loaded_and_cast(device):
+    source, target = (LinearNF4(65, 3, quant_storage=torch.float32).to(device) for _ in range(2))
+    assert source.weight.nbytes == 100
+    target.load_state_dict(source.state_dict())
+    x = torch.randn(2, 65, device=device)
+    dense = F.dequantize_4bit(source.weight, source.quant_state)
+    assert error(target.double().float()(x), x @ dense.T + source.bias) < 1e-5
+
+
 @storages
 def test_moves_and_casts_keep_the_weight_whole(device, storage):
     layer = layer_on(device, quant_storage=storage, bias=False)

@@ -45,6 +45,14 @@ def test_it_reads_as_the_decoded_parameter(device):
         replace_parameter_4bit(module, "stack")
 
 
+def test_a_prequantized_parameter_may_be_padded(device):
+    packed, state = F.quantize_nf4(torch.randn(3, 65, device=device), quant_storage=torch.float32)
+    module = torch.nn.Module()
+    module.weight = torch.nn.Parameter(packed)
+    replace_parameter_4bit_prequantized(module, "weight", state.as_dict(packed=True), device)
+    assert same_bits(module.weight, F.dequantize_4bit(packed, state))
+
+
 def test_no_decoded_weight_outlives_a_checkpointed_step(device):
     modules = [quantized(device) for _ in range(4)]
     for _ in range(2):

@@ -30,12 +30,12 @@ def quantize_4bit(
 
     `scale_search` gives each block the scale of least squared error, in place of its largest magnitude.
     """
-    if (A.numel() + 1) // 2 % quant_storage.itemsize:
-        raise ValueError(f"{(A.numel() + 1) // 2} packed bytes cannot be stored as {quant_storage}")
     blocksize = DEFAULT_BLOCKSIZE if blocksize is None else blocksize
     nested_map = table("signed", A.device) if compress_statistics else None
     packed, scales, *nesting = torch.ops.bnb.quantize_4bit.default(A, blocksize, quant_type, nested_map, scale_search)
     if quant_storage != torch.uint8:
+        if padding := -len(packed) % quant_storage.itemsize:
+            packed = torch.nn.functional.pad(packed.view(-1), (0, padding))
         packed = packed.view(-1).view(quant_storage).view(-1, 1)
     packed, scales = deliver_quantized(packed, scales, out, absmax)
     state = state_of(

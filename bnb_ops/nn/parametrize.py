@@ -1,5 +1,6 @@
 """Stores any parameter of any module in 4 bits, and decodes it where it is read."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -66,13 +67,13 @@ def _parameter(module: Module, name: str) -> Tensor:
     return parameter
 
 
-def _as_bytes(packed: Tensor) -> Tensor:
-    """Casts of a module skip integers."""
-    return packed.reshape(-1).view(torch.uint8).view(-1, 1)
+def _as_bytes(packed: Tensor, state: QuantState) -> Tensor:
+    """Casts of a module skip integers. A wider dtype's padding is dropped."""
+    return packed.reshape(-1).view(torch.uint8)[: (math.prod(state.shape) + 1) // 2].view(-1, 1)
 
 
 def _register(module: Module, name: str, packed: Tensor, state: QuantState) -> None:
-    setattr(module, name, torch.nn.Parameter(_as_bytes(packed), requires_grad=False))
+    setattr(module, name, torch.nn.Parameter(_as_bytes(packed, state), requires_grad=False))
     parametrize.register_parametrization(module, name, Bnb4bitParametrization(state), unsafe=True)
     module.register_forward_pre_hook(partial(_mark_forward, name, True))
     # Checkpointing ends a recomputation by raising, and the decoded weight must not outlive that.
@@ -115,4 +116,4 @@ def _load(name: str, module: Module, state_dict: dict[str, Tensor], prefix: str,
         return error_messages.append(f"cannot load {key}: {error}")
     decoder.quant_state = state.moved(old.absmax.device, clone=True)
     decoder.quant_state.dtype = old.dtype
-    state_dict[f"{prefix}parametrizations.{name}.original"] = _as_bytes(packed)
+    state_dict[f"{prefix}parametrizations.{name}.original"] = _as_bytes(packed, state)

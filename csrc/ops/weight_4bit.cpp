@@ -16,9 +16,10 @@ void WeightTensors::check(const char* op, c10::Device device) const {
   checked_codebook(op, quant_type);
   const c10::SymInt count = checked_element_count(op, shape);
   check_device(op, "packed", packed, device);
-  // Any dtype may label the bytes, since FSDP shards only floats.
-  const c10::SymInt bytes = packed.sym_numel() * packed.element_size();
-  const c10::SymInt needed = (count + 1) / 2;
+  // Any dtype may label the bytes, since FSDP shards only floats. They are padded to a whole element of it.
+  const int64_t element = packed.element_size();
+  const c10::SymInt bytes = packed.sym_numel() * element;
+  const c10::SymInt needed = (count + (2 * element - 1)) / (2 * element) * element;
   TORCH_SYM_CHECK(bytes.sym_eq(needed), op, ": packed has ", bytes, " bytes, but ", needed,
                   " are needed for a weight of shape ", shape);
   scales.check(op, device, count, checked_block_shift(op, blocksize), kNestedShift4bit);
