@@ -13,8 +13,7 @@ ROOT = Path(__file__).parent.resolve()
 VENV = ROOT / ".venv"
 SCRIPTS = VENV / ("Scripts" if os.name == "nt" else "bin")
 
-# Work is done against the oldest torch that is supported.
-BUILD_TOOLS = ["torch==2.11.*", "setuptools>=77", "cmake>=3.25", "ninja", "pybind11>=2.13"]
+BUILD_TOOLS = ["torch", "setuptools>=84", "cmake>=4.4", "ninja", "pybind11>=3.1"]
 TASKS = {
     "demo": ("hf", ["examples/generate.py"]),
     "test": ("test", ["-m", "pytest", "--numprocesses", "auto", "--maxprocesses", "8"]),

@@ -54,6 +54,7 @@ def _compile(target: Path) -> None:
             except (subprocess.CalledProcessError, ImportError) as error:
                 raise ImportError(
                     f"bnb_ops has no {LIBRARIES / target.name} for torch {torch.__version__}, and could not "
-                    f"compile it. That takes a C++20 compiler and the cmake and ninja packages; see {log.name}"
+                    f"compile it. That takes a C++23 compiler (GCC 16 or later) and the cmake and ninja packages; "
+                    f"see {log.name}"
                 ) from error
             os.replace(Path(scratch, "lib", target.name), target)

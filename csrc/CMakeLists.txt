@@ -3,14 +3,25 @@
 #   BNB_TORCH_ROOT and BNB_TORCH_VERSION       the operator library for that torch folder and minor version
 #   pybind11_DIR                               the module that reports on the build
 #   BNB_CHECK                                  check_kernels, which tests a CPU library without Python
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(bnb_ops LANGUAGES CXX)
+
+# A wheel must load with an old libstdc++, so it takes its manylinux image's compiler. Cross compilers trail too.
+if(DEFINED ENV{AUDITWHEEL_PLAT} OR CMAKE_CROSSCOMPILING)
+  set(oldest_gcc 14)
+else()
+  set(oldest_gcc 16)
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS oldest_gcc)
+  message(FATAL_ERROR "bnb_ops needs GCC ${oldest_gcc} or later, and ${CMAKE_CXX_COMPILER} is "
+    "${CMAKE_CXX_COMPILER_VERSION}. Name a newer one in CXX, and delete ${CMAKE_BINARY_DIR}.")
+endif()
 
 set(BNB_KERNELS "cpu" CACHE STRING "Kernel libraries to build")
 set(BNB_CUDA_ARCHITECTURES "" CACHE STRING "As in TORCH_CUDA_ARCH_LIST; empty for all")
 option(BNB_WERROR "Treat warnings as errors" OFF)
 
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD 23)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)

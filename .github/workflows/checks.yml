@@ -14,17 +14,20 @@ jobs:
       matrix:
         script: [run, slow]
     runs-on: ubuntu-24.04
+    container: gcc:16-trixie
     steps:
       - uses: actions/checkout@v4
         with:
           fetch-depth: 0
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.12"
+      - run: |
+          git config --global --add safe.directory "$GITHUB_WORKSPACE"
+          apt-get update
+          apt-get install --yes python3-dev python3-venv clang
       - if: matrix.script == 'slow'
-        run: |
-          sudo apt-get update
-          sudo apt-get install --yes qemu-user g++-aarch64-linux-gnu g++-mingw-w64-x86-64-posix wine
+        run: apt-get install --yes qemu-user wine
+      - if: matrix.script == 'slow'
+        uses: mamba-org/setup-micromamba@v2
+        with: { init-shell: none }
       - run: .ci/${{ matrix.script }}
         env:
           LINT_SINCE: ${{ github.event.pull_request.base.sha || github.event.before }}

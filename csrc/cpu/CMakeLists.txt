@@ -3,12 +3,6 @@ if(NOT MSVC)
   # The stored formats fix where products are rounded. The other two let loops with roots and choices vectorize.
   target_compile_options(kernels_cpu PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math)
 endif()
-if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  # GCC 12 reports the deliberately undefined vectors in its own AVX-512 headers.
-  target_compile_options(kernels_cpu PRIVATE -Wno-uninitialized -Wno-maybe-uninitialized)
-  # GCC 12.2 vectorizes the scalar binary search wrongly.
-  set_source_files_properties(level_scalar.cpp PROPERTIES COMPILE_OPTIONS -fno-tree-loop-vectorize)
-endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   if(MSVC)

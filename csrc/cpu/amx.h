@@ -4,17 +4,6 @@
 
 #include "cpu/simd_avx512.h"
 
-// GCC 12 passes a tile's stride as a long, which on Windows is too narrow for an address.
-#if defined(__MINGW32__) && __GNUC__ == 12
-#undef _tile_loadd
-#undef _tile_stream_loadd
-#undef _tile_stored
-#define BNB_TILE_MOVE(text, base, stride) __asm__ volatile(text::"r"(base), "r"(int64_t{stride}) : "memory")
-#define _tile_loadd(tile, base, stride) BNB_TILE_MOVE("tileloadd (%0,%1,1), %%tmm" #tile, base, stride)
-#define _tile_stream_loadd(tile, base, stride) BNB_TILE_MOVE("tileloaddt1 (%0,%1,1), %%tmm" #tile, base, stride)
-#define _tile_stored(tile, base, stride) BNB_TILE_MOVE("tilestored %%tmm" #tile ", (%0,%1,1)", base, stride)
-#endif
-
 #ifdef BNB_MODEL_TILES
 #include "check/tile_model.h"
 #endif

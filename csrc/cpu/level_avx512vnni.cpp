@@ -18,7 +18,7 @@ struct VnniDot {
   static BNB_INLINE __m512i activations(const int8_t* from) { return _mm512_loadu_si512(from); }
   static BNB_INLINE Sums accumulate(Sums sums, __m512i w, __m512i x) {
 #if defined(__GNUC__) && !defined(__clang__)
-    // GCC 12 copies the sums to and from another register around the intrinsic, and then spills them.
+    // GCC copies the sums to and from another register around the intrinsic, and then spills them.
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(x));
     return sums;
 #else

@@ -35,7 +35,7 @@ endif()
 list(REMOVE_DUPLICATES architectures)
 list(JOIN built_architectures " " built_architectures)
 
-set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20) # nvcc has no C++23 before 13.3
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all;$<$<BOOL:${BNB_WERROR}>:-Werror=all-warnings>>")

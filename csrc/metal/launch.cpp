@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "metal/arguments.h"
 
@@ -26,7 +27,7 @@ MetalKernelFunction& function_named(const char* kernel, DType dtype) {
   auto& library = libraries[dtype];
   if (!library) {
     library = std::make_unique<DynamicMetalShaderLibrary>(
-        c10::str("#define BNB_DTYPE ", static_cast<int>(dtype), "\n", kShaders));
+        c10::str("#define BNB_DTYPE ", std::to_underlying(dtype), "\n", kShaders));
   }
   MetalKernelFunction& function = *library->getCachedKernelFunctionPtr(kernel);
   TORCH_CHECK(function.getThreadExecutionWidth() == kSimdLanes, "bnb_ops needs an Apple GPU, whose SIMD groups have ",

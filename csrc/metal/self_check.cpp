@@ -3,6 +3,7 @@
 #include <ATen/ops/from_blob.h>
 
 #include <atomic>
+#include <utility>
 
 #include "check/problems.h"
 #include "metal/unchecked.h"
@@ -45,7 +46,7 @@ void compare_with_cpu(Context& context, check::Problem problem, DType dtype) {
 template <auto kEntry, check::Problem kProblem, class Arguments, class... More>
 void checked(Context& context, const Arguments& args, More... more) {
   static std::atomic<bool> passed[3];
-  if (auto& trusted = passed[static_cast<int>(args.dtype)]; !trusted) {
+  if (auto& trusted = passed[std::to_underlying(args.dtype)]; !trusted) {
     compare_with_cpu(context, kProblem, args.dtype);
     trusted = true;
   }

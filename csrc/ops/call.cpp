@@ -8,6 +8,7 @@
 
 #include <array>
 #include <string>
+#include <utility>
 
 namespace bnb::ops {
 namespace {
@@ -19,7 +20,7 @@ struct Attachment {
 
 Attachment& attachment(c10::DeviceType type) {
   static std::array<Attachment, c10::COMPILE_TIME_MAX_DEVICE_TYPES> attachments;
-  return attachments[static_cast<size_t>(type)];
+  return attachments[std::to_underlying(type)];
 }
 
 const Backend& backend_for(c10::Device device) {

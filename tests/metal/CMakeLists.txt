@@ -1,7 +1,8 @@
 # The real Metal glue and shaders, over stand-ins for torch's Metal classes and for Metal itself. Linux only.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(metal_stand_in LANGUAGES CXX)
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD 23)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_SHARED_MODULE_PREFIX "")
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)

@@ -40,7 +40,7 @@ void* compile(const std::string& shaders) {
         " stand_in::dispatch($1, slots, groups); }\n");
   }
   const std::string command =
-      COMPILER " -std=c++20 -O2 -ffp-contract=off -U_FORTIFY_SOURCE -fcf-protection=none -w -shared -fPIC -I'" HEADERS
+      COMPILER " -std=c++23 -O2 -ffp-contract=off -U_FORTIFY_SOURCE -fcf-protection=none -w -shared -fPIC -I'" HEADERS
                "' -D__METAL_VERSION__=" +
       setting("METAL_STAND_IN_VERSION", "310") + " " + setting("METAL_STAND_IN_FLAGS", "");
   const std::string inputs = command + source + text_of(HEADERS "/metal_stdlib") + text_of(HEADERS "/simd_group.h");
