@@ -66,6 +66,8 @@ void bind(unsigned index, const stand_in::Slot& slot) {
 
 MetalShaderLibrary::~MetalShaderLibrary() = default;
 DynamicMetalShaderLibrary::~DynamicMetalShaderLibrary() = default;
+// Never called, but virtual in newer versions of torch.
+std::vector<std::string> MetalShaderLibrary::getFunctionNames() { TORCH_CHECK(false, "the stand-in lists no shaders"); }
 MTLLibrary_t MetalShaderLibrary::getLibrary() { return library != nullptr ? library : library = compile(shaderSource); }
 MTLLibrary_t MetalShaderLibrary::getLibrary(const std::initializer_list<std::string>& /*params*/) { return nullptr; }
 
