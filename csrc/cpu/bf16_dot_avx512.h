@@ -10,6 +10,7 @@ struct BFloat16Dot {
   using V = Avx512;
   using Element = BFloat16;
   using Operand = __m512i;
+  using Codebook = const float*;
   using Table = __m512i;
   static constexpr int kWidth = 32;
   static constexpr int kStep = 64;

@@ -1,3 +1,4 @@
+#include "cpu/float_dot_avx2.h"
 #include "cpu/level.h"
 #include "cpu/product_int8.h"
 #include "cpu/simd_avx2.h"

@@ -18,6 +18,7 @@ struct FloatDot {
   using V = Vector;
   using Element = float;
   using Operand = typename V::Floats;
+  using Codebook = const float*;
   using Table = typename V::Table;
   static constexpr int kWidth = V::kLanes;
   static constexpr int kStep = kWeightsPerStep;
@@ -47,17 +48,19 @@ template <class V, int kStep>
 struct SeamedFloatDot : FloatDot<V, kStep> {
   using Plain = FloatDot<V, kStep>;
   struct Table {
-    const float* values;
+    typename Plain::Table unscaled;
     const float* scales;
   };
   static constexpr uint8_t kPastSeam = 1;
 
-  static BNB_INLINE Table table(const float* values, const float* scales) { return {values, scales}; }
+  static BNB_INLINE Table table(const typename Plain::Codebook& values, const float* scales) {
+    return {Plain::table(values, 1), scales};
+  }
   static BNB_INLINE auto even(const uint8_t* from, const Table& table, typename Plain::Sides sides) {
-    return Plain::times(Plain::even(from, Plain::table(table.values, 1)), table.scales, sides);
+    return Plain::times(Plain::even(from, table.unscaled), table.scales, sides);
   }
   static BNB_INLINE auto odd(const uint8_t* from, const Table& table, typename Plain::Sides sides) {
-    return Plain::times(Plain::odd(from, Plain::table(table.values, 1)), table.scales, sides);
+    return Plain::times(Plain::odd(from, table.unscaled), table.scales, sides);
   }
 };
 
@@ -91,7 +94,8 @@ class FusedProduct {
 
  public:
   FusedProduct(Context& context, const Product4& args)
-      : args_(args),
+      : codebook_(args.weight.codebook->values),
+        args_(args),
         period_(row_period(args)),
         pitch_(round_up(args.k, Dot::kStep)),
         batch_(lesser(args.m, kMaxFusedRows)),
@@ -185,7 +189,7 @@ class FusedProduct {
 
   void multiply_stretch(const Slab& slab, Stretch stretch, Sums& sums) const {
     const auto packed = [&](int feature) {
-      return Packed(slab, feature, stretch.first, args_.weight.codebook->values, bytes_ahead(stretch, feature));
+      return Packed(slab, feature, stretch.first, codebook_, bytes_ahead(stretch, feature));
     };
     if (!keeps_weights()) return multiply_rows_left<kTileRows>(stretch, 0, sums, packed);
     Kept kept[kGroup / kTileFeatures];
@@ -242,6 +246,7 @@ class FusedProduct {
     BNB_UNROLL for (int64_t r = 0; r < kRows; ++r) V::add_sums(totals[r], sums + r * kGroup);
   }
 
+  typename Dot::Codebook codebook_;
   Product4 args_;  // of the batch of rows in hand
   int64_t period_;
   int64_t pitch_;  // whole steps

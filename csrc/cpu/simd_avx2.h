@@ -15,15 +15,7 @@ struct Avx2 : X86 {
   static BNB_INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
   static BNB_INLINE Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
   static BNB_INLINE Floats mul(Floats a, Floats b) { return _mm256_mul_ps(a, b); }
-  static BNB_INLINE Floats mul_add(Floats a, Floats b, Floats c) {
-#if defined(__GNUC__) && !defined(__clang__)
-    // Volatile, to keep its place: left to GCC 12, the fused product is a quarter slower.
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "xm"(b));
-    return c;
-#else
-    return _mm256_fmadd_ps(a, b, c);
-#endif
-  }
+  static BNB_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   static BNB_INLINE void add_sums(const Floats (&v)[4], float* totals) {
     add_halves(_mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3])), totals);
   }
@@ -35,15 +27,9 @@ struct Avx2 : X86 {
   }
 
   static BNB_INLINE void store(float* to, Floats value) { _mm256_storeu_ps(to, value); }
-  static BNB_INLINE void store(Half* to, Floats value) {
-    store128(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
-  }
-  static BNB_INLINE void store(BFloat16* to, Floats value) {
-    const Ints bits = _mm256_castps_si256(value);
-    const Ints odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-    const Ints rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff)));
-    const Ints nan = _mm256_castps_si256(_mm256_cmp_ps(value, value, _CMP_UNORD_Q));
-    store128(to, narrow(_mm256_srli_epi32(_mm256_or_si256(rounded, nan), 16)));
+  template <class T>
+  static BNB_INLINE void store(T* to, Floats value) {
+    store128(to, narrow(value, T{}));
   }
 
   static BNB_INLINE Ints zeros() { return _mm256_setzero_si256(); }
@@ -97,8 +83,20 @@ struct Avx2 : X86 {
   static BNB_INLINE void decode(const uint8_t* from, const Table& table, T* to) {
     const __m128i bytes = _mm_loadu_si64(from);
     const __m128i codes = _mm_unpacklo_epi8(_mm_srli_epi16(bytes, 4), bytes);
-    store(to, pick(table, _mm256_cvtepu8_epi32(codes)));
-    store(to + 8, pick(table, _mm256_cvtepu8_epi32(_mm_srli_si128(codes, 8))));
+    if constexpr (sizeof(T) == 2) {
+      // The table is rounded, not the elements, and each of an element's bytes is looked up by itself.
+      const __m128i by_plane = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+      const __m128i first = _mm_shuffle_epi8(narrow(table.low, T{}), by_plane);
+      const __m128i second = _mm_shuffle_epi8(narrow(table.high, T{}), by_plane);
+      const __m128i indices = _mm_and_si128(codes, _mm_set1_epi8(15));
+      const __m128i low = _mm_shuffle_epi8(_mm_unpacklo_epi64(first, second), indices);
+      const __m128i high = _mm_shuffle_epi8(_mm_unpackhi_epi64(first, second), indices);
+      store128(to, _mm_unpacklo_epi8(low, high));
+      store128(to + 8, _mm_unpackhi_epi8(low, high));
+    } else {
+      store(to, pick(table, _mm256_cvtepu8_epi32(codes)));
+      store(to + 8, pick(table, _mm256_cvtepu8_epi32(_mm_srli_si128(codes, 8))));
+    }
   }
 
  private:
@@ -110,6 +108,16 @@ struct Avx2 : X86 {
   }
   static BNB_INLINE __m128i narrow(Ints value) {
     return _mm_packus_epi32(_mm256_castsi256_si128(value), _mm256_extracti128_si256(value, 1));
+  }
+  static BNB_INLINE __m128i narrow(Floats value, Half /*type*/) {
+    return _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+  }
+  static BNB_INLINE __m128i narrow(Floats value, BFloat16 /*type*/) {
+    const Ints bits = _mm256_castps_si256(value);
+    const Ints odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+    const Ints rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff)));
+    const Ints nan = _mm256_castps_si256(_mm256_cmp_ps(value, value, _CMP_UNORD_Q));
+    return narrow(_mm256_srli_epi32(_mm256_or_si256(rounded, nan), 16));
   }
 };
 

@@ -116,6 +116,7 @@ struct NeonNibbles {
   struct V : Neon {
     static constexpr int kRegisters = 16;
   };
+  using Codebook = const float*;
   static constexpr int kWidth = 16;
 
   static BNB_INLINE uint8x16_t even_codes(const uint8_t* from) { return vshrq_n_u8(vld1q_u8(from), 4); }

@@ -53,7 +53,8 @@ class PackedTile {
 
   // Steps count from column `first`. The bytes `ahead` of each are fetched as it is read.
   template <class Slab>
-  BNB_INLINE PackedTile(const Slab& slab, int feature, int64_t first, const float* values, int64_t ahead)
+  BNB_INLINE PackedTile(const Slab& slab, int feature, int64_t first, const typename Dot::Codebook& values,
+                        int64_t ahead)
       : values_(values), ahead_(ahead) {
     BNB_UNROLL for (int f = 0; f < kFeatures; ++f) {
       packed_[f] = slab.packed[feature + f] + (first - slab.first) / 2;
@@ -79,7 +80,7 @@ class PackedTile {
  private:
   const uint8_t* packed_[kFeatures];
   const float* scales_[kFeatures];
-  const float* values_;
+  typename Dot::Codebook values_;
   int64_t ahead_;
   TileSides<Dot, kFeatures> sides_;
 };
