@@ -1,6 +1,8 @@
 """Models and measures for the scripts that the Hugging Face tests run."""
 
 import json
+import pydoc_data.topics
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -89,6 +91,19 @@ def logits(model, tokens=12):
     return model(torch.arange(3, 3 + tokens, device=model.device)[None]).logits.cpu()
 
 
+def logits_on_the_same_routes(model, leader):
+    """Of both. Rounding may send a token to another expert, which says nothing about the experts' accuracy."""
+    routes = []
+    with ExitStack() as hooks:
+        for own, leading in zip(model.model.layers, leader.model.layers, strict=True):
+            record = leading.mlp.experts.register_forward_pre_hook(lambda _, inputs: routes.append(inputs[1:]))
+            replay = own.mlp.experts.register_forward_pre_hook(lambda _, inputs: (inputs[0], *routes.pop(0)))
+            hooks.enter_context(record)
+            hooks.enter_context(replay)
+        led = logits(leader)
+        return logits(model), led
+
+
 def libraries_of(model):
     """The packages that the model's quantized layers come from."""
     layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
@@ -106,5 +121,7 @@ def real_model():
 
 @torch.no_grad()
 def perplexity(model, tokenizer):
-    tokens = tokenizer((DATA / "gettysburg.txt").read_text(), return_tensors="pt").input_ids.to(model.device)
-    return model(tokens, labels=tokens).loss.exp().item()
+    """Over twelve windows of the Python reference: int8 rounding alone moves that of one window by about 1%."""
+    text = " ".join(pydoc_data.topics.topics.values())
+    tokens = tokenizer(text, max_length=12 * 512, truncation=True, return_tensors="pt").input_ids.to(model.device)
+    return torch.stack([model(window, labels=window).loss for window in tokens.split(512, 1)]).mean().exp().item()

@@ -91,8 +91,7 @@ def test_the_real_models_perplexity_matches_bitsandbytes(config):
     """
     ours, theirs = (float(under(library, script, config).split()[-1]) for library in ("bnb_ops", "bitsandbytes"))
     print(f"perplexity: ours {ours:.3f}, bitsandbytes {theirs:.3f}")
-    assert ours < theirs * 1.01
-    assert config == "int8" or ours > theirs * 0.99
+    assert theirs * 0.99 < ours < theirs * 1.01
 
 
 @pytest.mark.parametrize("config", ["nf4", "int8"])
