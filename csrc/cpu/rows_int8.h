@@ -60,7 +60,8 @@ void dequantize_rows(Context& context, const DequantizeRows& args) {
     const uint8_t* codes = static_cast<const uint8_t*>(args.codes.data) + source * args.columns;
     for_each_vector<V>(args.columns, [=]<class W>(W, int64_t first) {
       const ByteLanes<W> bytes(codes + first);
-      store_lanes<W>(output + first, [&](int i) { return float(int32_t(bytes.at[i] << 24) >> 24) * step; });
+      // GCC turns the usual pair of shifts into narrowing and widening again, which is several times slower.
+      store_lanes<W>(output + first, [&](int i) { return float(int32_t(bytes.at[i] ^ 128) - 128) * step; });
     });
   });
 }
