@@ -29,7 +29,9 @@ def _flops_per_us(device: str, dtype: torch.dtype) -> float:
 
 
 def product(nbytes: int, flops: int, device: str, dtype: torch.dtype) -> float:
-    return max(read(nbytes, device), flops / _flops_per_us(device, dtype))
+    # Many CPUs multiply 16-bit floats faster by widening them.
+    dtypes = {dtype, torch.float32} if device == "cpu" else {dtype}
+    return max(read(nbytes, device), flops / max(_flops_per_us(device, each) for each in dtypes))
 
 
 @cache
