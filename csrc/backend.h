@@ -16,7 +16,7 @@
 namespace bnb {
 
 // Raise it with every change to this file.
-constexpr int kBackendVersion = 6;
+constexpr int kBackendVersion = 7;
 
 enum class DType : int32_t { f32, f16, bf16 };
 
@@ -296,6 +296,7 @@ struct Backend {
   void (*product_int8)(Context&, const ProductInt8&);
   void (*optimizer_step)(Context&, const OptimizerStep&);
   void (*copy_rows)(Context&, const CopyRows&);  // may be null if no route has a granule
+  DType (*gemm_dtype)(DType);  // in which torch's GEMM is fastest for such operands; null if that is always their own
   Paging paging;
 };
 

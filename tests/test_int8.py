@@ -218,6 +218,13 @@ def test_the_separate_steps_add_up_to_the_product(device, m, n, k):
     )
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (3, 17, 769), (131, 33, 1567), (2, 5, 40000)])
+def test_the_integer_product_is_exact_at_every_level(capped, m, n, k):
+    a, b = (torch.randint(-128, 128, (rows, k), dtype=torch.int8) for rows in (m, n))
+    a[0], b[0] = -128, -128
+    assert torch.equal(F.int8_linear_matmul(a.to(capped), b.to(capped)).cpu().double(), a.double() @ b.double().t())
+
+
 @given(
     st.sampled_from([1, 8, 9, 17, 40, 700]),
     st.integers(1, 2000),

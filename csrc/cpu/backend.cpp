@@ -15,7 +15,9 @@ struct Level {
   const Kernels* kernels;
   decltype(Backend::product_int8) product_int8;
   decltype(Backend::product_4bit) product_4bit_bf16 = nullptr;
-  bool fast_bf16_gemm = false;  // torch's own: without a dot product for it, it is far slower than in fp32
+  // torch's own. Without a dot product for their type, they are far slower than in fp32.
+  bool fast_int8_gemm = false;
+  bool fast_bf16_gemm = false;
   bool has_tiles = false;
 };
 
@@ -25,9 +27,9 @@ constexpr const char* kLevelNames = "scalar avx2 avx512 avx512vnni avx512bf16 am
 constexpr Level kLevels[] = {{&scalar_kernels, product_int8_scalar},
                              {&avx2_kernels, product_int8_avx2},
                              {&avx512_kernels, product_int8_avx2},
-                             {&avx512_kernels, product_int8_vnni},
-                             {&avx512_kernels, product_int8_vnni, product_4bit_bf16, true},
-                             {&avx512_kernels, product_int8_amx, product_4bit_amx, true, true}};
+                             {&avx512_kernels, product_int8_vnni, nullptr, true},
+                             {&avx512_kernels, product_int8_vnni, product_4bit_bf16, true, true},
+                             {&avx512_kernels, product_int8_amx, product_4bit_amx, true, true, true}};
 #elif defined(BNB_ARM)
 constexpr const char* kLevelNames = "scalar neon neondot neonbf16";
 constexpr Level kLevels[] = {{&scalar_kernels, product_int8_scalar},
@@ -91,6 +93,13 @@ void dequantize_rows(Context& context, const DequantizeRows& args) {
   run<&Kernels::dequantize_rows>(context, args);
 }
 
+bool matmul_int8(Context& context, const MatmulInt8& args) {
+  if (kLevels[active_level].fast_int8_gemm) return false;
+  ask_for_huge_pages(args.sums, args.m * args.n * int64_t{sizeof(int32_t)});
+  run<&Kernels::matmul_int8>(context, args);
+  return true;
+}
+
 void dequantize_sums(Context& context, const DequantizeSums& args) {
   ask_for_huge_pages(args.output, args.rows * args.columns * size_of(args.dtype));
   run<&Kernels::dequantize_sums>(context, args);
@@ -114,9 +123,13 @@ bool beats_fp32_gemm([[maybe_unused]] int level) {
 #endif
 }
 
+DType gemm_dtype(DType dtype) {
+  return dtype == DType::bf16 && kLevels[active_level].fast_bf16_gemm ? dtype : DType::f32;
+}
+
 Route route_4bit(Context& context, const Product4& args) {
   const int level = active_level;
-  const bool native = args.dtype == DType::bf16 && kLevels[level].fast_bf16_gemm;
+  const bool native = gemm_dtype(args.dtype) == DType::bf16;
   // Tiles keep up with a GEMM at any rows, if the weight has work for every thread.
   const int64_t most_on_tiles = args.n >= int64_t{kTileGroup} * context.threads ? args.m : 256;
   // In blocks of 32 the fused product is in fp32, and a bf16 GEMM soon catches up.
@@ -150,11 +163,12 @@ constexpr Backend kBackend{
     .quantize_rows = quantize_rows,
     .quantize_columns = quantize_columns,
     .dequantize_rows = dequantize_rows,
-    .matmul_int8 = nullptr,
+    .matmul_int8 = matmul_int8,
     .dequantize_sums = dequantize_sums,
     .product_int8 = product_int8,
     .optimizer_step = run<&Kernels::optimizer_step>,
     .copy_rows = nullptr,
+    .gemm_dtype = gemm_dtype,
     .paging = {},
 };
 

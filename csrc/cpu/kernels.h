@@ -19,6 +19,7 @@ struct Kernels {
   decltype(Backend::quantize_rows) quantize_rows;
   decltype(Backend::quantize_columns) quantize_columns;
   decltype(Backend::dequantize_rows) dequantize_rows;
+  void (*matmul_int8)(Context&, const MatmulInt8&);
   decltype(Backend::dequantize_sums) dequantize_sums;
   decltype(Backend::optimizer_step) optimizer_step;
 };

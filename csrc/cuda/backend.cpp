@@ -24,6 +24,7 @@ const bnb::Backend* bnb_backend() {
       .product_int8 = product_int8,
       .optimizer_step = optimizer_step,
       .copy_rows = copy_rows,
+      .gemm_dtype = nullptr,
       .paging = {allocate_paged, free_paged, prefetch_paged},
   };
   return &backend;

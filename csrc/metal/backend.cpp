@@ -145,6 +145,7 @@ constinit const Backend kUnchecked{
     .product_int8 = product_int8,
     .optimizer_step = optimizer_step,
     .copy_rows = nullptr,
+    .gemm_dtype = nullptr,
     .paging = {},
 };
 

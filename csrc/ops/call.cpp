@@ -116,6 +116,13 @@ at::ScalarType torch_dtype(DType dtype) {
   return dtype == DType::f32 ? at::kFloat : dtype == DType::f16 ? at::kHalf : at::kBFloat16;
 }
 
+at::ScalarType gemm_dtype(const at::Tensor& tensor) {
+  const at::ScalarType own = tensor.scalar_type();
+  const Backend* backend = attachment(tensor.device().type()).backend;
+  if (backend == nullptr || backend->gemm_dtype == nullptr) return own;
+  return torch_dtype(backend->gemm_dtype(backend_dtype(own)));
+}
+
 }  // namespace bnb::ops
 
 // The loader calls this once for each device type, before any operator runs.

@@ -45,4 +45,7 @@ at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype);
 DType backend_dtype(at::ScalarType dtype);
 at::ScalarType torch_dtype(DType dtype);
 
+// The dtype in which torch multiplies this tensor fastest. On most CPUs 16-bit products are tens of times slower.
+at::ScalarType gemm_dtype(const at::Tensor& tensor);
+
 }  // namespace bnb::ops

@@ -70,8 +70,7 @@ at::Tensor LinearInt8Call::dispatch() const {
 at::Tensor times_decoded(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& absmax, bool transposed) {
   static const auto decode =
       find_operator<at::Tensor(const at::Tensor&, const at::Tensor&, at::ScalarType)>("bnb::dequantize_int8");
-  // On most CPUs torch's fp16 product is tens of times slower than its fp32 one.
-  const at::ScalarType dtype = input.is_cpu() && input.scalar_type() == at::kHalf ? at::kFloat : input.scalar_type();
+  const at::ScalarType dtype = gemm_dtype(input);
   const auto padding = [&](int64_t dimension) {
     const int64_t size = weight.sym_size(dimension).maybe_as_int().value_or(0);
     return gemm_size(size, input.is_cuda() && dtype != at::kFloat ? 8 : 1) - size;
