@@ -12,6 +12,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# That cache's key leaves out our C++ gradients, so it would replay those of an earlier build.
+os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)  # enough to split work, without every worker taking every core
 
