@@ -22,7 +22,7 @@ struct alignas(16) DecodeTables {
     for (int base = 0; base < 16; base += kThreads / 128) {
       if (16 % (kThreads / 128) != 0 && base + group >= 16) break;
       const uint32_t pair = bits[base + group] | second;
-      reinterpret_cast<uint4*>(pairs)[base * 128 + threadIdx.x] = {pair, pair, pair, pair};
+      reinterpret_cast<uint4*>(pairs)[base * 128 + threadIdx.x] = make_uint4(pair, pair, pair, pair);
     }
   }
 };

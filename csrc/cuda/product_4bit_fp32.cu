@@ -1,5 +1,6 @@
 // The fused 4-bit product of few rows without tensor cores: for fp32 activations, bf16 on sm75, and ragged weights of
 // very few rows.
+#include <iterator>
 #include <numeric>
 
 #include "cuda/launch.cuh"
