@@ -15,7 +15,7 @@ def decoded(layer):
 
 
 @kinds
-@pytest.mark.parametrize("width", [40, 64, 75, 200])
+@pytest.mark.parametrize("width", [1, 31, 33, 40, 64, 75, 200])
 @pytest.mark.parametrize("shape", [(), (0,), (1,), (7, 40)])
 def test_rows_equal_the_whole_weights(capped, kind, width, shape):
     device = capped

@@ -6,9 +6,9 @@
 namespace bnb::cpu {
 namespace {
 
-// Elements [first, end) of the flat weight: at most kElementsPerTask.
+// Elements [first, end) of the flat weight: at most kElementsPerTask. Those before `readable` exist.
 template <class V, class T>
-void decode_span(const Weight4& weight, int64_t first, int64_t end, T* output) {
+void decode_span(const Weight4& weight, int64_t first, int64_t end, int64_t readable, T* output) {
   const auto* packed = static_cast<const uint8_t*>(weight.packed.data);
   const float* values = weight.codebook->values;
   const int shift = weight.scales.block_shift;
@@ -20,13 +20,23 @@ void decode_span(const Weight4& weight, int64_t first, int64_t end, T* output) {
   const auto one_by_one = [&](int64_t i, int64_t stop) {
     for (; i < stop; ++i) Scalar::store(output + (i - first), values[code_in_byte(packed[i / 2], i)] * scale_at(i));
   };
-  const auto by_vectors = [&](int64_t i, int64_t stop, float scale) {
+  const auto decode_to = [&](T* to, int64_t i, int64_t count, float scale) {
     const auto table = V::scaled(values, scale);
-    for (; i < stop; i += 2 * V::kLanes) V::decode(packed + (i >> 1), table, output + (i - first));
+    for (int64_t j = 0; j < count; j += 2 * V::kLanes) V::decode(packed + ((i + j) >> 1), table, to + j);
+  };
+  const auto by_vectors = [&](int64_t i, int64_t stop, float scale) {
+    decode_to(output + (i - first), i, stop - i, scale);
   };
   const int64_t first_whole = round_up(first, 32);
   const int64_t end_whole = end & -32;
-  if (first_whole >= end_whole) return one_by_one(first, end);
+  if (first_whole >= end_whole) {
+    if (round_up(end, 32) > readable) return one_by_one(first, end);
+    // The span is cut from the one or two runs of 32 that it touches.
+    T runs[64];
+    for (int64_t i = first & -32, j = 0; i < end; i += 32, j += 32) decode_to(runs + j, i, 32, scale_at(i));
+    memcpy(output, runs + (first & 31), (end - first) * sizeof(T));
+    return;
+  }
   // A ragged end is decoded as 32 elements that reach into the middle, which is then written over them.
   if (const int64_t paired = round_up(first, 2); first < first_whole) {
     one_by_one(first, paired);
@@ -55,6 +65,8 @@ void dequantize_4bit(Context& context, const Dequantize4& args) {
   // Rows are cut into pieces, so that one long row spreads over the threads as well as many short ones.
   const int64_t piece = lesser(args.columns, kElementsPerTask);
   const int64_t pieces = ceil_div(args.columns, piece);
+  const int64_t last_row = (args.picks.rows.data != nullptr ? args.picks.limit : args.rows) - 1;
+  const int64_t readable = args.first + last_row * args.pitch + args.columns;
   with_dtype(args.dtype, [&](auto type) {
     auto* output = static_cast<decltype(type)*>(args.output.data);
     parallel_for(context, args.rows * pieces, kElementsPerTask / piece, [&](int64_t begin, int64_t end) {
@@ -64,7 +76,7 @@ void dequantize_4bit(Context& context, const Dequantize4& args) {
         const int64_t first = args.first + picked_row(args.picks, row) * args.pitch + column;
         if (pieces == 1 && args.picks.rows.data == nullptr)
           prefetch_span<V>(args.weight, first + 8 * args.pitch, piece);
-        decode_span<V>(args.weight, first, first + lesser(piece, args.columns - column),
+        decode_span<V>(args.weight, first, first + lesser(piece, args.columns - column), readable,
                        output + row * args.output_pitch + column);
       }
     });
