@@ -272,6 +272,27 @@ void dequantize_rows(Bench& bench, DType dtype) {
   data.record("decoded int8 values", args.output, 5'500, dtype);
 }
 
+void matmul_int8(Bench& bench, DType dtype) {
+  Data data(bench, dtype);
+  constexpr int64_t m = 3;
+  constexpr int64_t n = 17;
+  constexpr int64_t k = 801;
+  const MatmulInt8 args{data.bytes(m * k), data.bytes(n * k), m, n, k, data.bytes(4 * m * n)};
+  // A level may leave this product to torch, so what is recorded is the error of those that take it.
+  Floats errors(m * n);
+  if (bench.backend.matmul_int8(bench.context, args)) {
+    const Bytes input = bench.fetch(args.input, m * k);
+    const Bytes weight = bench.fetch(args.weight, n * k);
+    int32_t sums[m * n];
+    std::memcpy(sums, bench.fetch(args.sums, sizeof(sums)).data(), sizeof(sums));
+    for (int64_t i = 0; i < m * n; ++i) {
+      for (int64_t j = 0; j < k; ++j) sums[i] -= int8_t(input[i / n * k + j]) * int8_t(weight[i % n * k + j]);
+      errors[i] = float(sums[i]);
+    }
+  }
+  data.record("errors of integer products", errors, DType::f32, true);
+}
+
 void dequantize_sums(Bench& bench, DType dtype) {
   Data data(bench, dtype);
   // Each of these is two sums.

@@ -15,13 +15,14 @@ void grouped_int8(Bench& bench, DType dtype);
 void quantize_rows(Bench& bench, DType dtype);
 void quantize_columns(Bench& bench, DType dtype);
 void dequantize_rows(Bench& bench, DType dtype);
+void matmul_int8(Bench& bench, DType dtype);
 void dequantize_sums(Bench& bench, DType dtype);
 void product_int8(Bench& bench, DType dtype);
 void optimizer_step(Bench& bench, DType dtype);
 
 using Problem = void (*)(Bench&, DType);
-constexpr Problem kProblems[] = {quantize_4bit,   quantize_8bit, dequantize_4bit, dequantize_8bit,  product_4bit,
-                                 grouped_4bit,    grouped_int8,  quantize_rows,   quantize_columns, dequantize_rows,
-                                 dequantize_sums, product_int8,  optimizer_step};
+constexpr Problem kProblems[] = {quantize_4bit, quantize_8bit,   dequantize_4bit, dequantize_8bit,  product_4bit,
+                                 grouped_4bit,  grouped_int8,    quantize_rows,   quantize_columns, dequantize_rows,
+                                 matmul_int8,   dequantize_sums, product_int8,    optimizer_step};
 
 }  // namespace bnb::check
