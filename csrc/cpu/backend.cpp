@@ -11,14 +11,15 @@
 namespace bnb::cpu {
 namespace {
 
+// The dot products that torch's GEMMs can use too; each includes those before it. Without one for their type, those
+// GEMMs are far slower than in fp32.
+enum class Dots { kNone, kInt8, kBf16, kTiles };
+
 struct Level {
   const Kernels* kernels;
   decltype(Backend::product_int8) product_int8;
   decltype(Backend::product_4bit) product_4bit_bf16 = nullptr;
-  // torch's own. Without a dot product for their type, they are far slower than in fp32.
-  bool fast_int8_gemm = false;
-  bool fast_bf16_gemm = false;
-  bool has_tiles = false;
+  Dots dots = Dots::kNone;
 };
 
 // In the order that detect_level counts them.
@@ -27,9 +28,9 @@ constexpr const char* kLevelNames = "scalar avx2 avx512 avx512vnni avx512bf16 am
 constexpr Level kLevels[] = {{&scalar_kernels, product_int8_scalar},
                              {&avx2_kernels, product_int8_avx2},
                              {&avx512_kernels, product_int8_avx2},
-                             {&avx512_kernels, product_int8_vnni, nullptr, true},
-                             {&avx512_kernels, product_int8_vnni, product_4bit_bf16, true, true},
-                             {&avx512_kernels, product_int8_amx, product_4bit_amx, true, true, true}};
+                             {&avx512_kernels, product_int8_vnni, nullptr, Dots::kInt8},
+                             {&avx512_kernels, product_int8_vnni, product_4bit_bf16, Dots::kBf16},
+                             {&avx512_kernels, product_int8_amx, product_4bit_amx, Dots::kTiles}};
 #elif defined(BNB_ARM)
 constexpr const char* kLevelNames = "scalar neon neondot neonbf16";
 constexpr Level kLevels[] = {{&scalar_kernels, product_int8_scalar},
@@ -94,7 +95,7 @@ void dequantize_rows(Context& context, const DequantizeRows& args) {
 }
 
 bool matmul_int8(Context& context, const MatmulInt8& args) {
-  if (kLevels[active_level].fast_int8_gemm) return false;
+  if (kLevels[active_level].dots >= Dots::kInt8) return false;
   ask_for_huge_pages(args.sums, args.m * args.n * int64_t{sizeof(int32_t)});
   run<&Kernels::matmul_int8>(context, args);
   return true;
@@ -124,26 +125,27 @@ bool beats_fp32_gemm([[maybe_unused]] int level) {
 }
 
 DType gemm_dtype(DType dtype) {
-  return dtype == DType::bf16 && kLevels[active_level].fast_bf16_gemm ? dtype : DType::f32;
+  return dtype == DType::bf16 && kLevels[active_level].dots >= Dots::kBf16 ? dtype : DType::f32;
 }
 
 Route route_4bit(Context& context, const Product4& args) {
   const int level = active_level;
-  const bool native = gemm_dtype(args.dtype) == DType::bf16;
+  const DType panel_dtype = gemm_dtype(args.dtype);
   // Tiles keep up with a GEMM at any rows, if the weight has work for every thread.
   const int64_t most_on_tiles = args.n >= int64_t{kTileGroup} * context.threads ? args.m : 256;
+  const int64_t most_in_long_blocks = kLevels[level].dots == Dots::kTiles ? most_on_tiles : kMaxFusedRows;
   // In blocks of 32 the fused product is in fp32, and a bf16 GEMM soon catches up.
-  const int64_t most_in_bf16 = !blocks_reach_64(args) ? 16 : kLevels[level].has_tiles ? most_on_tiles : kMaxFusedRows;
-  const int64_t most = native ? most_in_bf16 : beats_fp32_gemm(level) ? args.m : kMaxFusedRows;
+  const int64_t most_in_bf16 = blocks_reach_64(args) ? most_in_long_blocks : 16;
+  const int64_t most = panel_dtype == DType::bf16 ? most_in_bf16 : beats_fp32_gemm(level) ? args.m : kMaxFusedRows;
   // One lane's running sum is too long for fp32 accuracy.
   const int64_t fused_rows = level != 0 ? most : args.dtype != DType::f32 ? 4 : 0;
   // Only the last row's last step may reach past the weight.
   const bool long_enough = args.k % 32 == 0 || args.k > 64;
-  return {
-      .fused = !args.transposed && long_enough && args.m <= fused_rows,
-      .panel_dtype = native ? DType::bf16 : DType::f32,
-      // A panel stays in cache. Panels of columns are wider, so that they read whole cache lines.
-      .panel_bytes = greater(int64_t{context.threads} << 21, args.transposed ? 256 * args.n * (native ? 2 : 4) : 0)};
+  return {.fused = !args.transposed && long_enough && args.m <= fused_rows,
+          .panel_dtype = panel_dtype,
+          // A panel stays in cache. Panels of columns are wider, so that they read whole cache lines.
+          .panel_bytes =
+              greater(int64_t{context.threads} << 21, args.transposed ? 256 * args.n * size_of(panel_dtype) : 0)};
 }
 
 constexpr Backend kBackend{

@@ -31,7 +31,6 @@ struct BFloat16Dot {
   static BNB_INLINE __m512 accumulate(__m512 sums, Operand a, Operand b) {
     return _mm512_dpbf16_ps(sums, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
   }
-  static BNB_INLINE Element element(const Element* from) { return *from; }
 };
 
 // The fifth bit chooses the scale.

@@ -40,10 +40,6 @@ struct FloatDot<Avx2, kWeightsPerStep> {
   static BNB_INLINE __m256 accumulate(__m256 sums, const Operand& a, const Operand& b) {
     return V::mul_add(a.second, b.second, V::mul_add(a.first, b.first, sums));
   }
-  template <class T>
-  static BNB_INLINE Element element(const T* from) {
-    return Scalar::load(from);
-  }
 
   struct Sides {
     __m256i first, second;

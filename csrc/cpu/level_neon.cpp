@@ -21,10 +21,6 @@ struct FloatDot<Neon, kWeightsPerStep> : NeonNibbles {
     BNB_UNROLL for (int i = 0; i < 4; ++i) sums = vfmaq_f32(sums, a.val[i], b.val[i]);
     return sums;
   }
-  template <class T>
-  static BNB_INLINE Element element(const T* from) {
-    return Scalar::load(from);
-  }
   using Sides = const uint8_t*;  // as vectors they would take half of the registers
   static BNB_INLINE Sides sides(const uint8_t* from) { return from; }
   static BNB_INLINE Operand times(Operand weights, const float* scales, Sides sides) {

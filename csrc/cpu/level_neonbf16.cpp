@@ -31,7 +31,6 @@ struct BFloat16Dot : NeonNibbles {
     }
     return sums;
   }
-  static BNB_INLINE Element element(const Element* from) { return *from; }
 };
 
 struct SeamedBFloat16Dot : BFloat16Dot {

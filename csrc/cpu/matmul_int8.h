@@ -26,6 +26,7 @@ class WordProduct {
     for (int64_t first = 0; first < args_.m; first += kBlockRows) {
       const int64_t rows = lesser(kBlockRows, args_.m - first);
       const auto* codes = static_cast<const int8_t*>(args_.input.data) + first * args_.k;
+      // Shared among threads, this is slower: each would then fetch the words from another's cache.
       for (int64_t row = 0; row < rows; ++row) widen(codes + row * args_.k, args_.k, input_ + row * pitch_);
       uint32_t* sums = static_cast<uint32_t*>(args_.sums.data) + first * args_.n;
       const int64_t grain = 4 * kElementsPerTask / (kGroup * args_.k * rows);
@@ -62,7 +63,7 @@ class WordProduct {
   template <int kCount>
   void multiply(const Weights& weights, int64_t row, int64_t first, int64_t depth, uint32_t (*sums)[kGroup]) const {
     const int16_t* x = input_ + row * pitch_ + first;
-    const int64_t padded = (depth + kUnit - 1) & -kUnit;
+    const int64_t padded = round_up(depth, kUnit);
     for (int feature = 0; feature < kGroup; feature += kFeatures) {
       int32_t tile[kCount * kFeatures] = {};
       for (int64_t k = 0; k < padded; ++k) {

@@ -30,10 +30,6 @@ struct FloatDot {
   static BNB_INLINE Operand odd(const uint8_t* from, const Table& table) { return V::pick(table, V::load_bytes(from)); }
   static BNB_INLINE Operand load(const Element* from) { return V::load(from); }
   static BNB_INLINE Operand accumulate(Operand sums, Operand a, Operand b) { return V::mul_add(a, b, sums); }
-  template <class T>
-  static BNB_INLINE Element element(const T* from) {
-    return Scalar::load(from);
-  }
   // For SeamedFloatDot.
   using Sides = typename V::Ints;
   static BNB_INLINE Sides sides(const uint8_t* from) { return V::load_bytes(from); }
@@ -130,6 +126,9 @@ class FusedProduct {
   bool keeps_weights() const { return args_.m > kTileRows; }
   Element* activations_of(int64_t phase, int64_t row) const { return activations_ + (phase * args_.m + row) * pitch_; }
 
+  static BNB_INLINE void copy(const T& from, float& to) { to = Scalar::load(&from); }
+  static BNB_INLINE void copy(BFloat16 from, BFloat16& to) { to = from; }
+
   // Lays a tile's activations out in the order that multiply_tile reads them.
   void arrange(int64_t phase, int64_t first_row) const {
     constexpr int64_t kRun = int64_t{2} * Dot::kWidth;
@@ -141,8 +140,8 @@ class FusedProduct {
       for (int64_t row = 0; row < rows; ++row) {
         const auto place = [&](const T* from) {
           for (int64_t i = 0; i < Dot::kWidth; ++i) {
-            to[row * Dot::kWidth + i] = Dot::element(from + 2 * i);
-            to[(rows + row) * Dot::kWidth + i] = Dot::element(from + 2 * i + 1);
+            copy(from[2 * i], to[row * Dot::kWidth + i]);
+            copy(from[2 * i + 1], to[(rows + row) * Dot::kWidth + i]);
           }
         };
         if (k >= 0 && k + kRun <= args_.k) {

@@ -67,6 +67,11 @@ at::Tensor LinearInt8Call::dispatch() const {
   return op.call(input, weight, absmax, threshold, if_defined(bias), if_defined(master));
 }
 
+at::Tensor fastest_matmul(const at::Tensor& left, const at::Tensor& right) {
+  const at::ScalarType dtype = gemm_dtype(left);
+  return left.to(dtype).matmul(right.to(dtype)).to(left.scalar_type());
+}
+
 at::Tensor times_decoded(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& absmax, bool transposed) {
   static const auto decode =
       find_operator<at::Tensor(const at::Tensor&, const at::Tensor&, at::ScalarType)>("bnb::dequantize_int8");
@@ -79,8 +84,8 @@ at::Tensor times_decoded(const at::Tensor& input, const at::Tensor& weight, cons
   const int64_t along = padding(1);
   const at::Tensor decoded = decode.call(grown(weight, down, along), grown(absmax.flatten(), 0, down), dtype);
   const at::Tensor whole =
-      grown(input.to(dtype), 0, transposed ? along : down).matmul(transposed ? decoded.t() : decoded);
-  return grown(whole, 0, transposed ? -down : -along).to(input.scalar_type());
+      fastest_matmul(grown(input, 0, transposed ? along : down), transposed ? decoded.t() : decoded);
+  return grown(whole, 0, transposed ? -down : -along);
 }
 
 }  // namespace bnb::ops

@@ -25,6 +25,9 @@ at::Tensor linear_int8_kernel(const at::Tensor& input, const at::Tensor& weight,
   return Kernel(call);
 }
 
+// Multiplies in the gemm_dtype of `left`, and returns the dtype of `left`.
+at::Tensor fastest_matmul(const at::Tensor& left, const at::Tensor& right);
+
 // `input @ W`, or `input @ W.T`, with nothing quantized but the weight.
 at::Tensor times_decoded(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& absmax, bool transposed);
 

@@ -9,11 +9,6 @@ namespace {
 
 at::Tensor as_matrix(const at::Tensor& tensor) { return tensor.unsqueeze(0).flatten(0, -2); }
 
-at::Tensor product(const at::Tensor& left, const at::Tensor& right) {
-  const at::ScalarType dtype = gemm_dtype(left);
-  return left.to(dtype).matmul(right.to(dtype)).to(left.scalar_type());
-}
-
 struct LinearInt8 : torch::autograd::Function<LinearInt8> {
   static constexpr bool is_traceable = true;
 
@@ -35,7 +30,7 @@ struct LinearInt8 : torch::autograd::Function<LinearInt8> {
       results[0] = times_decoded(grad, saved[0], context->saved_data["absmax"].toTensor(), false);
     }
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(1)) results[1] = bias_gradient(grad);
-    if (saved[1].defined()) results[2] = product(as_matrix(grad).t(), as_matrix(saved[1]));
+    if (saved[1].defined()) results[2] = fastest_matmul(as_matrix(grad).t(), as_matrix(saved[1]));
     return results;
   }
 };
@@ -50,7 +45,7 @@ at::Tensor linear_with_autograd(LinearInt8Call& linear) {
         record<LinearInt8>(linear.input, if_defined(linear.bias), if_defined(linear.master), linear, Computed{output});
   }
   if (through_input.defined()) through_input = times_decoded(through_input, linear.weight, linear.absmax, true);
-  if (through_weight.defined()) through_weight = product(linear.input, through_weight.t());
+  if (through_weight.defined()) through_weight = fastest_matmul(linear.input, through_weight.t());
   set_tangent(output, {through_input, through_weight, through_bias});
   return output;
 }
