@@ -18,7 +18,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from support import DATA
+from support import DATA, error
 
 REAL_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
 TINY = {
@@ -91,17 +91,23 @@ def logits(model, tokens=12):
     return model(torch.arange(3, 3 + tokens, device=model.device)[None]).logits.cpu()
 
 
-def logits_on_the_same_routes(model, leader):
-    """Of both. Rounding may send a token to another expert, which says nothing about the experts' accuracy."""
-    routes = []
+def compare_mixtures(model, leader):
+    """The error on the leader's routes, and the share of them that the model chose too.
+
+    Rounding may send a token to another expert, which says nothing about the experts' accuracy."""
+    routes, shared = [], []
+
+    def replay(_, inputs):
+        shared.append((inputs[1][:, :, None] == routes[0][0][:, None]).any(-1))
+        return inputs[0], *routes.pop(0)
+
     with ExitStack() as hooks:
         for own, leading in zip(model.model.layers, leader.model.layers, strict=True):
             record = leading.mlp.experts.register_forward_pre_hook(lambda _, inputs: routes.append(inputs[1:]))
-            replay = own.mlp.experts.register_forward_pre_hook(lambda _, inputs: (inputs[0], *routes.pop(0)))
             hooks.enter_context(record)
-            hooks.enter_context(replay)
+            hooks.enter_context(own.mlp.experts.register_forward_pre_hook(replay))
         led = logits(leader)
-        return logits(model), led
+        return error(logits(model), led), torch.cat(shared).float().mean().item()
 
 
 def libraries_of(model):

@@ -23,7 +23,8 @@ def test_they_shrink_generate_save_and_reload(device, folder, config, share, tol
             model = load(source, device, globals()[config]())
             assert stored_bytes(model) < float(share) * stored_bytes(dense := load(source, device)), kind
             expected = logits(model)
-            assert error(*logits_on_the_same_routes(model, dense)) < 0.3, kind
+            distance, shared_routes = compare_mixtures(model, dense)
+            assert distance < 0.3 and shared_routes > 0.7, (kind, distance, shared_routes)  # a quarter by chance
             prompt = torch.arange(3, 9, device=device)[None]
             assert model.generate(prompt, min_new_tokens=4, max_new_tokens=4).shape == (1, 10)
 
