@@ -23,7 +23,9 @@ TASKS = {
 
 
 def python(*arguments: str) -> None:
-    environment = {**os.environ, "PATH": os.pathsep.join([str(SCRIPTS), *os.get_exec_path()])}
+    # Unlike a shell's, Python's default leaves out /usr/local/bin, where a newer compiler is installed.
+    path = os.environ.get("PATH", f"/usr/local/bin:{os.defpath}")
+    environment = {**os.environ, "PATH": f"{SCRIPTS}{os.pathsep}{path}"}
     if status := subprocess.run([SCRIPTS / "python", *arguments], cwd=ROOT, env=environment).returncode:
         sys.exit(status)
 
